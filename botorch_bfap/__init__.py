@@ -1,0 +1,29 @@
+"""Batch mutual information by best-first adaptive partitioning."""
+
+from botorch_bfap.acquisition.information_gain import information_gain, qBFAPInformationGain
+from botorch_bfap.acquisition.model import ParametricModel
+from botorch_bfap.base.errors import UnresolvedError
+from botorch_bfap.estimation.estimate import Estimate
+from botorch_bfap.outcomes.censored import Censored
+from botorch_bfap.priors.draws import WeightedDraws
+from botorch_bfap.priors.spec import ModelSpec
+from botorch_bfap.targets.predictions import Predictions
+from botorch_bfap.targets.quantities import Decision, MaxValue, Quantity, Similarity
+from botorch_bfap.targets.target import Target
+
+__all__ = [
+    "Censored",
+    "Decision",
+    "Estimate",
+    "MaxValue",
+    "ModelSpec",
+    "ParametricModel",
+    "Predictions",
+    "Quantity",
+    "Similarity",
+    "Target",
+    "UnresolvedError",
+    "WeightedDraws",
+    "information_gain",
+    "qBFAPInformationGain",
+]

@@ -1,0 +1,1 @@
+"""The BoTorch model and acquisition function."""

@@ -1,0 +1,172 @@
+"""Batch information gain, as a BoTorch acquisition function and as one call."""
+
+from typing import Any
+
+import torch
+from botorch.acquisition import AcquisitionFunction
+from botorch.models.model import Model
+from torch import Tensor
+
+from botorch_bfap.acquisition.model import ParametricModel
+from botorch_bfap.base.inputs import as_counts, as_table, as_whole, result_dtype
+from botorch_bfap.estimation.estimate import Estimate, Question
+from botorch_bfap.estimation.estimator import Engine, build_engine
+from botorch_bfap.partition.batch import Batch
+from botorch_bfap.partition.plan import DEFAULT_BUDGET, MAX_BUDGET
+from botorch_bfap.priors.spec import ModelSpec
+from botorch_bfap.targets.target import Target
+
+
+class qBFAPInformationGain(AcquisitionFunction):
+    """The mutual information between a batch's outcomes and a target, in nats.
+
+    Args:
+        model: A `ParametricModel`.
+        target: What to learn about. By default, all of the parameters.
+        budget: The most region updates to spend on a batch.
+        X_pending: `p x d` rows that are chosen but not yet observed.
+        pending_counts: Replicates of each pending row. Rows added later count once.
+        incremental: Give the gain beyond the pending rows, not the joint gain with them.
+        seed: Seeds the private random numbers. The same seed gives the same value.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        target: Target | None = None,
+        budget: int = DEFAULT_BUDGET,
+        X_pending: Any = None,
+        pending_counts: Any = None,
+        incremental: bool = False,
+        seed: int = 0,
+    ) -> None:
+        if not isinstance(model, ParametricModel):
+            raise TypeError(f"model is a {type(model).__name__}. Pass a ParametricModel.")
+        if not (target is None or isinstance(target, Target)):
+            raise TypeError(
+                f"target is a {type(target).__name__}. Pass Predictions(target_X), Quantity(fn) "
+                "or another Target."
+            )
+        super().__init__(model)
+        self.target, self.incremental = target, incremental
+        self.budget = as_whole("budget", budget, 1, MAX_BUDGET)
+        self.seed = as_whole("seed", seed, 0, 2**61)
+        self._built: tuple[tuple[Any, ...], Engine] | None = None
+        self._counted: Batch | None = None
+        self.set_X_pending(X_pending, pending_counts)
+        self._engine()
+
+    @property
+    def X_pending(self) -> Tensor | None:
+        return self._X_pending
+
+    @X_pending.setter
+    def X_pending(self, X: Any) -> None:
+        if X is not None:
+            X = as_table("X_pending", X, result_dtype(X, torch.float64), None)
+        self._X_pending = X
+
+    def set_X_pending(self, X_pending: Any = None, counts: Any = None) -> None:
+        """Set the pending rows. Their partition is built when it is first needed.
+
+        Counts stay with their rows: optimizers add, drop and reorder pending rows without them.
+        """
+        rows = None if X_pending is None else self.model.rows(X_pending, "X_pending")
+        if counts is not None:
+            if rows is None:
+                raise ValueError("pending_counts was given without X_pending. Pass both.")
+            counted = Batch(
+                rows[None].detach().clone(), as_counts("pending_counts", counts, rows)[None]
+            )
+        self.X_pending = X_pending
+        if counts is not None:
+            self._counted = counted
+
+    def _pending(self) -> Batch | None:
+        if self.X_pending is None or not len(self.X_pending):
+            return None
+        X = self.model.rows(self.X_pending, "X_pending")
+        counts = X.new_ones(len(X))
+        if self._counted is not None:
+            # The i-th copy of a row takes the count of its i-th copy among the counted rows.
+            known = self._counted.X[0].to(X)
+            copy = lambda rows: (rows[:, None] == rows).all(-1).tril().sum(-1)
+            match = (X[:, None] == known).all(-1) & (copy(X)[:, None] == copy(known))
+            counts = counts + match.to(X) @ (self._counted.counts[0].to(X) - 1)
+        return Batch(X[None], counts[None])
+
+    def _engine(self) -> Engine:
+        key = (self.model.root, self.target, self.budget, self.seed)
+        if self._built is None or self._built[0] != key:
+            self._built = key, build_engine(*key)
+        return self._built[1]
+
+    def _question(self, X: Any, counts: Any) -> Question:
+        rows = self.model.rows(X)
+        if not rows.numel():
+            raise ValueError(f"X has shape {tuple(rows.shape)}: the batch is empty. Pass a row.")
+        counts = as_counts("counts", counts, rows)
+        shape, rows = counts.shape[:-1], rows.expand(*counts.shape, -1)
+        batch = Batch(rows.reshape(-1, *rows.shape[-2:]), counts.reshape(-1, counts.shape[-1]))
+        pending = self._pending()
+        if pending and pending.X.shape[-1] != rows.shape[-1]:
+            raise ValueError(
+                f"X has width {rows.shape[-1]} and X_pending has width {pending.X.shape[-1]}. "
+                "Pass rows of one width."
+            )
+        dtype = result_dtype(X, rows.dtype)
+        settings = self._engine(), self.budget, self.seed
+        return Question(*settings, batch, pending, self.incremental, shape, dtype)
+
+    def forward(self, X: Tensor, *, counts: Any = None) -> Tensor:
+        """The gain of each of `... x q x d` batches, as `...`. A lone batch gives shape `1`."""
+        asked = self._question(X, counts)
+        tally = asked.engine.tally(asked.batch, asked.pending, incremental=self.incremental)
+        value = tally.value.reshape(asked.shape or (1,))
+        return value.to(X.device if isinstance(X, Tensor) else value.device, asked.dtype)
+
+    def estimate(self, X: Any, *, counts: Any = None, tolerance: float | None = None) -> Estimate:
+        """The gain of each of `... x q x d` batches with its error bar.
+
+        Args:
+            X: The batches.
+            counts: `... x q` replicates of each row.
+            tolerance: Stop as soon as the error is within this, or the budget is spent.
+        """
+        return Estimate.of(self._question(X, counts), tolerance)
+
+
+def information_gain(
+    spec: ModelSpec | Model,
+    observed: tuple[Any, Any] | None,
+    X: Any,
+    *,
+    target: Target | None = None,
+    counts: Any = None,
+    budget: int = DEFAULT_BUDGET,
+    seed: int = 0,
+) -> Tensor:
+    """The gain from each of `... x k x d` batches, as `...`, in nats.
+
+    Args:
+        spec: A `ModelSpec`, or a fitted model, which saves the update in a loop.
+        observed: `(train_X, train_Y)`, or None. A fitted model is conditioned on these as well.
+        X: The batches.
+        target: What to learn about. By default, all of the parameters.
+        counts: `... x k` replicates of each row.
+        budget: The most region updates to spend on a batch.
+        seed: The same seed gives the same value.
+    """
+    if observed is not None and not (isinstance(observed, tuple | list) and len(observed) == 2):
+        raise TypeError(
+            f"observed is a {type(observed).__name__}. Pass (train_X, train_Y) or None."
+        )
+    if isinstance(spec, Model):
+        model = spec if observed is None else spec.condition_on_observations(*observed)
+    else:
+        device = X.device if isinstance(X, Tensor) else None
+        model = ParametricModel(spec, *(observed or ()), device=device)
+    acqf = qBFAPInformationGain(model, target=target, budget=budget, seed=seed)
+    asked = acqf._question(X, counts)
+    return asked.engine.tally(asked.batch, None).value.reshape(asked.shape).to(asked.dtype)

@@ -1,0 +1,5 @@
+"""The package's own exception."""
+
+
+class UnresolvedError(RuntimeError):
+    """The model or batch is beyond the estimator, so any number would mislead."""

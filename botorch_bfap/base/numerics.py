@@ -1,0 +1,99 @@
+"""Small tensor routines with no knowledge of the problem."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+LOG_2PI = math.log(2 * math.pi)
+# Stands for log 0. Being finite, it survives products with zero weights.
+LOG_ZERO = -1e30
+
+
+def block_size(like: Tensor, cost: int) -> int:
+    """How many items of `cost` elements to handle at once: a cache's worth, or a GPU's."""
+    return max(1, (2**20 if like.device.type == "cpu" else 2**26) // max(1, cost))
+
+
+def in_blocks(fn: Callable[[Tensor], Tensor], items: Tensor, cost: int, dim: int = 0) -> Tensor:
+    """Apply `fn` to blocks of `items` along `dim`, and join the results."""
+    parts = [fn(block) for block in items.split(block_size(items, cost), dim)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+
+def ramp(x: Tensor, start: float, end: float) -> Tensor:
+    """Rise smoothly from 0 at `start` to 1 at `end`: a threshold that optimizers can cross."""
+    t = ((x - start) / (end - start)).clamp(0, 1)
+    return t * t * (3 - 2 * t)
+
+
+def safe_log(x: Tensor) -> Tensor:
+    """A logarithm whose value and gradient stay finite at zero."""
+    return x.clamp_min(torch.finfo(x.dtype).tiny ** 0.9).log()
+
+
+def log_weight(x: Tensor) -> Tensor:
+    """Replace NaN and -inf, the marks of an impossible node, by `LOG_ZERO`."""
+    return x.nan_to_num(LOG_ZERO, LOG_ZERO, LOG_ZERO)
+
+
+def eye(size: int, like: Tensor) -> Tensor:
+    return torch.eye(size, dtype=like.dtype, device=like.device)
+
+
+def arange(size: int, like: Tensor) -> Tensor:
+    return torch.arange(size, dtype=like.dtype, device=like.device)
+
+
+def cholesky(matrix: Tensor) -> Tensor:
+    """Factor positive semi-definite matrices, with a relative jitter against rounding."""
+    info = torch.finfo(matrix.dtype)
+    jitter = matrix.diagonal(dim1=-2, dim2=-1) * (64 * info.eps) + info.tiny**0.5
+    return torch.linalg.cholesky_ex(matrix + jitter.diag_embed())[0]
+
+
+def invert_lower(factor: Tensor) -> Tensor:
+    return torch.linalg.solve_triangular(factor, eye(factor.shape[-1], factor), upper=False)
+
+
+def log_diagonal(factor: Tensor) -> Tensor:
+    return factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+
+
+def moments(weights: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
+    """Mean and covariance of `... x n x d` points under `... x n` weights that sum to one."""
+    mean = weights[..., None, :] @ points
+    centred = points - mean
+    return mean[..., 0, :], (centred * weights[..., None]).mT @ centred
+
+
+def quadratic_terms(z: Tensor) -> Tensor:
+    """Return 1, z_i and z_i z_j (i <= j) for `n x d` points."""
+    row, column = torch.triu_indices(z.shape[1], z.shape[1], device=z.device)
+    return torch.cat([torch.ones_like(z[:, :1]), z, z[:, row] * z[:, column]], -1)
+
+
+def pick(weights: Tensor, levels: Tensor) -> Tensor:
+    """The index at which the running sum of `... x n` weights passes each of `... x m` levels."""
+    running = weights.cumsum(-1)
+    index = torch.searchsorted(running, (levels * running[..., -1:]).contiguous())
+    return index.clamp_max(weights.shape[-1] - 1)
+
+
+def quantiles(values: Tensor, weights: Tensor, levels: Tensor) -> Tensor:
+    """Weighted quantiles of each column of `n x m` values, as `m x levels`."""
+    ordered, order = values.T.contiguous().sort(-1)
+    return ordered.gather(-1, pick(weights[order], levels))
+
+
+def tilt(weights: Tensor, terms: Tensor) -> Tensor:
+    """Nudge `... x n` weights until the `... x n x m` terms have mean zero."""
+    log_weights = weights.log()
+    for _ in range(3):
+        weights = log_weights.softmax(-1)
+        mean = weights[..., None, :] @ terms
+        spread = ((terms - mean) * weights[..., None]).mT @ (terms - mean)
+        step = terms @ torch.linalg.solve(spread + 1e-5 * eye(terms.shape[-1], terms), mean.mT)
+        log_weights = log_weights - step[..., 0].clamp(-1, 1)
+    return log_weights.softmax(-1)

@@ -1,0 +1,88 @@
+"""The unnormalised density of the parameters given the observed data."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from botorch_bfap.base.numerics import in_blocks
+from botorch_bfap.outcomes.law import Law
+from botorch_bfap.outcomes.likelihood import Likelihood
+from botorch_bfap.priors.chart import Chart, Theta
+from botorch_bfap.priors.draws import DrawsChart
+
+
+@dataclass(frozen=True)
+class Data:
+    """Observed rows: X is `n x d`, Y is `n x m` and counts is `n`."""
+
+    X: Tensor
+    Y: Tensor
+    counts: Tensor
+
+    def to(self, like: Tensor) -> "Data":
+        return Data(self.X.to(like), self.Y.to(like), self.counts.to(like))
+
+    def merged(self) -> "Data":
+        """Drop rows that were never seen, and merge equal ones into counts."""
+        rows = torch.cat([self.X, self.Y], 1)[self.counts > 0]
+        _, first, inverse = np.unique(
+            rows.cpu().numpy(), axis=0, return_index=True, return_inverse=True
+        )
+        index = torch.from_numpy(inverse.reshape(-1)).to(rows.device)
+        counts = rows.new_zeros(len(first)).index_add(0, index, self.counts[self.counts > 0])
+        X, Y = rows[torch.from_numpy(first)].split([self.X.shape[1], self.Y.shape[1]], 1)
+        return Data(X.contiguous(), Y.contiguous(), counts)
+
+
+class Density:
+    """log prior + log likelihood of the data, in the coordinates of a chart."""
+
+    def __init__(
+        self, chart: Chart | DrawsChart, likelihood: Likelihood, data: Data | None
+    ) -> None:
+        self.chart, self.likelihood, self.data = chart, likelihood, data
+        self.rows = 0 if data is None else len(data.X)
+
+    def law(self, theta: Theta) -> Law:
+        assert self.data is not None
+        return self.likelihood.law({k: v[None] for k, v in theta.items()}, self.data.X[None])
+
+    def log_likelihood(self, theta: Theta) -> Tensor:
+        """For `n` parameter values."""
+        assert self.data is not None
+        law = self.law(theta)
+        return law.log_prob(law.from_columns(self.data.Y[None, None]))[0] @ self.data.counts
+
+    def evaluate(self, z: Tensor) -> tuple[Theta, Tensor]:
+        """The parameters and the log density at `n x dim` points. NaN is left to the caller."""
+        theta, log_prior = self.chart.decode(z)
+        if self.data is None:
+            return theta, log_prior
+        rows = torch.arange(len(z), device=z.device)
+        block = lambda index: self.log_likelihood({k: v[index] for k, v in theta.items()})
+        return theta, log_prior + in_blocks(block, rows, 4 * self.rows)
+
+    def __call__(self, z: Tensor) -> Tensor:
+        return self.evaluate(z.reshape(-1, z.shape[-1]))[1].reshape(z.shape[:-1])
+
+    def refuse_impossible(self, z: Tensor) -> None:
+        """Raise if the data have probability zero even at the best point found."""
+        if self.data is None:
+            return
+        law = self.law(self.chart.decode(z[None])[0])
+        if not law.checksum().isfinite().all():
+            raise ValueError(
+                "likelihood has NaN or invalid parameters on train_X, wherever theta was tried. "
+                "Look for a negative scale or rate, a probability outside [0, 1], a fractional "
+                "total_count, or the log of a negative number."
+            )
+        excluded = law.excludes(law.from_columns(self.data.Y[None, None]))[0, 0]
+        if excluded.any():
+            row = int(excluded.nonzero()[0])
+            raise ValueError(
+                f"train_Y is impossible under the prior: outcome {self.data.Y[row].tolist()} at "
+                f"{self.data.X[row].tolist()} has probability zero at the best theta found. "
+                "Check the data and the likelihood's support, or widen the prior."
+            )

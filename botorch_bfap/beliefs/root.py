@@ -1,0 +1,269 @@
+"""The root belief: what is known before the batch."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from botorch_bfap.base.errors import UnresolvedError
+from botorch_bfap.base.mixture import Mixture
+from botorch_bfap.base.noise import Stream, uniforms
+from botorch_bfap.base.numerics import (
+    arange,
+    cholesky,
+    invert_lower,
+    log_diagonal,
+    log_weight,
+    pick,
+    quadratic_terms,
+    tilt,
+)
+from botorch_bfap.beliefs.density import Data, Density
+from botorch_bfap.beliefs.fit import GOOD, Fit, fit_density
+from botorch_bfap.outcomes.law import Law
+from botorch_bfap.outcomes.likelihood import Likelihood
+from botorch_bfap.priors.chart import Chart, Theta
+from botorch_bfap.priors.draws import DrawsChart, WeightedDraws
+from botorch_bfap.priors.spec import ModelSpec
+
+REFERENCE_NODES = 2**14
+#: Shared nodes come in this many equal folds, each a rule of its own. Their spread gives an error.
+FOLDS = 4
+#: Root mass that may be dropped where the user's functions are not finite.
+NEGLIGIBLE = 1e-5
+LOWEST_EFFICIENCY = 0.02
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """Weighted points that stand for the root belief."""
+
+    z: Tensor  # N x d
+    theta: Theta  # each N x ...
+    weights: Tensor  # N, summing to one
+    log_density: Tensor  # N
+    log_proposal: Tensor  # N
+
+    def __len__(self) -> int:
+        return len(self.z)
+
+    def take(self, index: Any, weights: Tensor) -> "Nodes":
+        theta = {name: value[index] for name, value in self.theta.items()}
+        return Nodes(
+            self.z[index], theta, weights, self.log_density[index], self.log_proposal[index]
+        )
+
+    @cached_property
+    def terms(self) -> Tensor:
+        """Rows of 1, the log of nodes per volume, and `quadratic_terms`."""
+        frequency = self.log_proposal[:, None] + math.log(len(self))
+        return torch.cat([torch.ones_like(frequency), frequency, quadratic_terms(self.z)], 1).T
+
+
+class Root:
+    """The posterior given the observed data, in coordinates where it is roughly N(0, I)."""
+
+    #: Whether the shared nodes list every possible theta.
+    is_finite = False
+
+    def __init__(self, density: Density, fit: Fit) -> None:
+        self.density, self.likelihood, self.fit = density, density.likelihood, fit
+        self.like, self.dim = density.chart.like, density.chart.dim
+        self.centre, covariance = fit.mixture.moments()
+        single = len(fit.mixture.weight) == 1
+        self.scale = fit.mixture.factor[0] if single else cholesky(covariance)
+        whiten = invert_lower(self.scale)
+        self.mixture = Mixture(
+            fit.mixture.weight,
+            (fit.mixture.mean - self.centre) @ whiten.T,
+            whiten @ fit.mixture.factor,
+        )
+        self.proposal = self.mixture.widened()
+        self._cache: dict[tuple[Any, ...], Nodes] = {}
+
+    def theta(self, z: Tensor) -> Theta:
+        return self.density.chart.decode(self.centre + z @ self.scale.T)[0]
+
+    def _evaluate(self, z: Tensor) -> tuple[Theta, Tensor]:
+        if self.fit.is_exact:
+            return self.theta(z), self.mixture.log_prob(z)
+        theta, height = self.density.evaluate((self.centre + z @ self.scale.T).flatten(0, -2))
+        theta = {name: value.unflatten(0, z.shape[:-1]) for name, value in theta.items()}
+        offset = log_diagonal(self.scale) - self.fit.log_evidence
+        return theta, height.reshape(z.shape[:-1]) + offset
+
+    def evaluate(self, z: Tensor) -> tuple[Theta, Tensor]:
+        """The parameters and the normalised log density at `... x d` points."""
+        theta, log_density = self._evaluate(z)
+        return theta, log_weight(log_density - self._reference[1])
+
+    @property
+    def log_evidence(self) -> float:
+        return self.fit.log_evidence + self._reference[1]
+
+    @property
+    def reference(self) -> Nodes:
+        """A large rule, for summaries and for calibrating the small ones."""
+        return self._reference[0]
+
+    @cached_property
+    def _reference(self) -> tuple[Nodes, float]:
+        count = REFERENCE_NODES * (1 if self.fit.efficiency > GOOD / 2 else 4)
+        z = self.proposal.draw(uniforms(count, self.dim + 1, 0, Stream.REFERENCE, self.like))
+        theta, log_density = self._evaluate(z)
+        log_proposal = self.proposal.log_prob(z)
+        if log_density.isnan().any():
+            _refuse_undefined(log_density.isnan(), self.mixture.log_prob(z) - log_proposal)
+        log_ratio = log_weight(log_density) - log_proposal
+        weights = log_ratio.softmax(0)
+        efficiency = float(1 / weights.square().sum()) / count
+        if efficiency < LOWEST_EFFICIENCY / 4:
+            raise _unfitted(efficiency)
+        excess = 0.0 if self.fit.is_exact else float(log_ratio.logsumexp(0)) - math.log(count)
+        return Nodes(z, theta, weights, log_weight(log_density - excess), log_proposal), excess
+
+    def draw(self, uniform: Tensor) -> Nodes:
+        """Importance-weighted nodes from `n x (d + 1)` uniform numbers."""
+        z = self.proposal.draw(uniform)
+        theta, log_density = self.evaluate(z)
+        log_proposal = self.proposal.log_prob(z)
+        weights = (log_density - log_proposal).softmax(0)
+        nodes = Nodes(z, theta, weights, log_density, log_proposal)
+        # A node of no weight gives way to a sound one, so that nothing downstream meets a NaN.
+        index = torch.arange(len(z), device=z.device)
+        return nodes.take(index.where(weights > 0, weights.argmax()), weights)
+
+    def controls(self, z: Tensor, log_density: Tensor) -> Tensor:
+        """Functions of theta whose regional means must average to the root's: `... x (d + 2)`."""
+        radial = torch.stack([log_density.clamp_min(-50 - 5 * self.dim), (z * z).sum(-1)], -1)
+        return torch.cat([radial, z], -1)
+
+    def shared(self, count: int, seed: int) -> Nodes:
+        """The nodes that all regions reweight. Each fold reproduces the root's moments."""
+
+        def build() -> Nodes:
+            nodes = self.draw(uniforms(count, self.dim + 1, seed, Stream.SHARED, self.like))
+            size, reference = count // FOLDS, self.reference
+            goal = reference.weights @ self._moments(reference, size)
+            terms = self._moments(nodes, size).unflatten(0, (FOLDS, size)) - goal
+            weights = tilt(nodes.weights.reshape(FOLDS, size), terms)
+            return nodes.take(slice(None), weights.flatten() / FOLDS)
+
+        return self.cached(("shared", count, seed), build)
+
+    def _moments(self, nodes: Nodes, size: int) -> Tensor:
+        """As many low moments as `size` nodes can match with ease."""
+        terms = self.controls(nodes.z, nodes.log_density)
+        if 6 * self.dim * (self.dim + 3) <= 2 * size * self.fit.efficiency:
+            return torch.cat([quadratic_terms(nodes.z)[:, 1:], terms[:, :1]], -1)
+        if 8 * self.dim <= size * self.fit.efficiency:
+            return torch.cat([terms, nodes.z.square()], -1)
+        return terms[:, :2]
+
+    def cached(self, key: tuple[Any, ...], build: Callable[[], Nodes]) -> Nodes:
+        if key not in self._cache:
+            if len(self._cache) > 16:
+                self._cache.clear()
+            with torch.inference_mode(False), torch.no_grad():
+                self._cache[key] = build()
+        return self._cache[key]
+
+    def law(self, theta: Theta, X: Tensor) -> Law:
+        return self.likelihood.law(theta, X)
+
+    def sample(self, count: int, seed: int) -> Nodes:
+        """Equally weighted draws, in random order."""
+        pool = self.reference
+        if count > len(pool) // 8 and not self.is_finite:
+            size = min(8 * count, 2**20)
+            pool = self.draw(uniforms(size, self.dim + 1, seed, Stream.DRAWS, self.like))
+        levels = uniforms(count, 1, seed, Stream.DRAWS, self.like)[:, 0]
+        order = torch.randperm(count, generator=torch.Generator().manual_seed(seed), device="cpu")
+        return pool.take(pick(pool.weights, levels[order]), torch.full_like(levels, 1 / count))
+
+
+class FiniteRoot(Root):
+    """A belief over discrete parameters alone, which is summed exactly."""
+
+    is_finite = True
+
+    def __init__(self, density: Density) -> None:
+        like = density.chart.like
+        super().__init__(density, Fit(Mixture.standard(1, like), 0.0, 1.0))
+        z = arange(density.chart.states, like)[:, None]
+        theta, height = density.evaluate(z)
+        log_prior = density.chart.decode(z)[1]
+        density.refuse_impossible(z[log_weight(height).argmax()])
+        _refuse_undefined(height.isnan(), log_prior)
+        height = log_weight(height)
+        nodes = Nodes(z, theta, height.softmax(0), height.log_softmax(0), z[:, 0])
+        kept = nodes.weights > 1e-30
+        excess = float(height.logsumexp(0) - log_weight(log_prior).logsumexp(0))
+        self._reference = nodes.take(kept, nodes.weights[kept]), excess
+
+    def draw(self, uniform: Tensor) -> Nodes:
+        index = pick(self.reference.weights, uniform[:, 0])
+        return self.reference.take(index, torch.full_like(uniform[:, 0], 1 / len(uniform)))
+
+    def controls(self, z: Tensor, log_density: Tensor) -> Tensor:
+        return log_density[..., None]
+
+    def shared(self, count: int, seed: int) -> Nodes:
+        return self.reference
+
+
+def update(spec: ModelSpec, data: Data | None, like: Tensor) -> Root:
+    """Return the belief after the data, in whichever chart is easier to integrate."""
+    with torch.inference_mode(False), torch.no_grad():
+        draws = isinstance(spec.prior, WeightedDraws)
+        chart = DrawsChart(spec.prior, like) if draws else Chart(spec.prior, like)  # type: ignore[arg-type]
+        likelihood = Likelihood(spec.likelihood, chart.typical, like)
+        if data is not None:
+            likelihood.check_support(data.X, data.Y)
+            data = data.merged() if data.counts.any() else None
+        density = Density(chart, likelihood, data)
+        if not chart.continuous:
+            return FiniteRoot(density)
+        fit = fit_density(density)
+        far_out = bool(fit.mixture.mean[:, : chart.continuous].abs().max() > 5)
+        if not draws and (far_out or fit.efficiency < GOOD):
+            centred = Density(Chart(spec.prior, like, centred=True), likelihood, data)  # type: ignore[arg-type]
+            other = fit_density(centred)
+            if _is_better(other, fit):
+                density, fit = centred, other
+        if fit.efficiency < LOWEST_EFFICIENCY:
+            raise _unfitted(fit.efficiency)
+        root = Root(density, fit)
+        _ = root.reference
+        return root
+
+
+def _is_better(fit: Fit, rival: Fit) -> bool:
+    """A fit that finds clearly more evidence has found mass that the other missed."""
+    if min(fit.efficiency, rival.efficiency) > LOWEST_EFFICIENCY:
+        lead = fit.log_evidence - rival.log_evidence
+        if abs(lead) > 0.3:
+            return lead > 0
+    return fit.efficiency > rival.efficiency
+
+
+def _refuse_undefined(undefined: Tensor, log_weights: Tensor) -> None:
+    share = float(log_weight(log_weights).softmax(0)[undefined].sum())
+    if share > 100 * NEGLIGIBLE:
+        raise ValueError(
+            f"prior or likelihood is NaN on the observed data for about {share:.1%} of plausible "
+            "parameter values. Look for a negative scale or rate, or a probability outside "
+            "[0, 1], and give such parameters a prior with the right support."
+        )
+
+
+def _unfitted(efficiency: float) -> UnresolvedError:
+    return UnresolvedError(
+        f"The posterior given the data could not be integrated: only {efficiency:.2%} of the nodes "
+        "count. It may be improper, a thin curved ridge, or have too many modes. Tighten the "
+        "prior, remove redundant parameters, or sample it elsewhere and pass WeightedDraws."
+    )

@@ -1,0 +1,1 @@
+"""From a partition and a target to a gain with its error."""

@@ -1,0 +1,152 @@
+"""One entry point for the gain of any batches, with any rows pending."""
+
+from dataclasses import replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from botorch_bfap.beliefs.root import Root
+from botorch_bfap.estimation.pool import Pool
+from botorch_bfap.estimation.scorer import Scorer
+from botorch_bfap.estimation.tally import Tally, Term, combine
+from botorch_bfap.estimation.whole import Whole
+from botorch_bfap.partition.batch import Batch
+from botorch_bfap.partition.plan import Plan
+from botorch_bfap.partition.step import can_step
+from botorch_bfap.targets.target import Difference, Lens, Target
+
+
+class Engine(Protocol):
+    """Computes gains for one model, target, budget and seed."""
+
+    def tally(
+        self,
+        batch: Batch,
+        pending: Batch | None,
+        *,
+        incremental: bool = False,
+        audit: bool = False,
+        tolerance: float | None = None,
+    ) -> Tally:
+        """The joint gain of each batch with the pending rows or, if `incremental`, beyond them.
+
+        With `audit`, the tally also has what an error bar needs.
+        """
+
+    def rebuilt(self, budget: int, seed: int) -> "Engine":
+        """The same engine with another budget and seed."""
+
+
+def build_engine(root: Root, target: Target | None, budget: int, seed: int) -> Engine:
+    with torch.inference_mode(False), torch.no_grad():
+        bound = None if target is None else target.bind(root, budget)
+    if isinstance(bound, Difference):
+        return _Differenced(root, bound.rows, budget, seed)
+    return Estimator(root, bound, budget, seed)
+
+
+class Estimator:
+    """The partition engine. It remembers the partition of the latest pending rows."""
+
+    def __init__(self, root: Root, lens: Lens | None, budget: int, seed: int) -> None:
+        self.root, self.lens = root, lens
+        self.plan = Plan(budget, seed, root.dim, lens.detail if lens else 1)
+        self.scorer = Scorer(root, lens, self.plan)
+        self._pools: dict[bool, tuple[Batch | None, Pool]] = {}
+
+    def rebuilt(self, budget: int, seed: int) -> "Estimator":
+        return Estimator(self.root, self.lens, budget, seed)
+
+    def _pool(self, pending: Batch | None, like: Batch, audit: bool) -> Pool:
+        if audit not in self._pools or not _same(self._pools[audit][0], pending):
+            with torch.inference_mode(False), torch.no_grad():
+                own = pending and Batch(pending.X.clone(), pending.counts.clone())
+                whole = Whole(self.root, self.scorer, self.plan, audit)
+                self._pools[audit] = own, Pool.of(whole, own, like)
+        return self._pools[audit][1]
+
+    def tally(
+        self,
+        batch: Batch,
+        pending: Batch | None,
+        *,
+        incremental: bool = False,
+        audit: bool = False,
+        tolerance: float | None = None,
+    ) -> Tally:
+        whole = Whole(self.root, self.scorer, self.plan, audit, tolerance)
+        everyone = torch.arange(len(batch), device=batch.X.device)
+        rest = torch.ones_like(batch.counts[:, 0])
+        terms: list[Term] = []
+        (single,) = (batch.counts[:, 0] == 1).nonzero(as_tuple=True)
+        if len(single) and (not self.lens or self.lens.is_cheap) and can_step(self.root, batch):
+            pool = self._pool(pending, batch, audit)
+            step, trust = pool(batch.X[single, 0])
+            terms.append((single, trust, step))
+            rest = rest.index_put((single,), 1 - trust)
+            if pool.base and not incremental:
+                terms.append((single, trust * 1.0, _repeated(pool.base, len(single))))
+        (others,) = rest.nonzero(as_tuple=True)
+        if len(others):
+            own = batch if len(others) == len(everyone) else batch[others]
+            terms.append((others, rest[others], whole(own.after(pending) if pending else own)))
+            if pending and incremental:
+                terms.append((others, -rest[others], _repeated(whole(pending), len(others))))
+        return combine(len(batch), terms)
+
+
+class _Differenced:
+    """I(y; y*) = I(theta; y) - I(theta; y | y*), for target outcomes y* too rich to list."""
+
+    def __init__(self, root: Root, rows: Tensor, budget: int, seed: int) -> None:
+        self.root, self.rows = root, rows
+        self.without, self.given = (
+            Estimator(root, None, max(1, budget // 3), seed) for _ in range(2)
+        )
+
+    def rebuilt(self, budget: int, seed: int) -> "_Differenced":
+        return _Differenced(self.root, self.rows, budget, seed)
+
+    def tally(
+        self,
+        batch: Batch,
+        pending: Batch | None,
+        *,
+        incremental: bool = False,
+        audit: bool = False,
+        tolerance: float | None = None,
+    ) -> Tally:
+        targets = Batch(self.rows[None], self.rows.new_ones(1, len(self.rows)))
+        known = pending.after(targets) if pending else targets
+        options = {"audit": audit, "tolerance": tolerance}
+        everyone = torch.arange(len(batch), device=batch.X.device)
+        terms: list[Term] = [
+            (everyone, 1.0, self.without.tally(batch, pending, incremental=incremental, **options)),  # type: ignore[arg-type]
+            (everyone, -1.0, self.given.tally(batch, known, incremental=incremental, **options)),  # type: ignore[arg-type]
+        ]
+        if not incremental:
+            alone = Whole(self.root, self.given.scorer, self.given.plan, audit)(targets)
+            terms.append((everyone, 1.0, _repeated(alone, len(batch))))
+        tally = combine(len(batch), terms)
+        if tally.audit is None:
+            return tally
+        work = sum(part.audit.work for *_, part in terms if part.audit)
+        return Tally(tally.value, replace(tally.audit, work=work))  # type: ignore[arg-type]
+
+
+def _repeated(tally: Tally, size: int) -> Tally:
+    """One batch's tally, for each of `size` batches."""
+    if tally.audit is None:
+        return Tally(tally.value.expand(size))
+    audit = tally.audit
+    tensors = {name: getattr(audit, name) for name in ("noise", "bias", "work", "is_listed")}
+    tensors = {name: value.expand(size, *value.shape[1:]) for name, value in tensors.items()}
+    audit = replace(audit, partition=lambda _: tally.audit.partition(0), **tensors)  # type: ignore[union-attr]
+    return Tally(tally.value.expand(size), audit)
+
+
+def _same(a: Batch | None, b: Batch | None) -> bool:
+    if a is None or b is None:
+        return a is b
+    return torch.equal(a.X, b.X) and torch.equal(a.counts, b.counts)

@@ -1,0 +1,159 @@
+"""The gain from one more row, for many candidates, at a cost that ignores what is pending."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from botorch_bfap.base.numerics import block_size
+from botorch_bfap.estimation.tally import Audit, Partition, Tally, fold_errors
+from botorch_bfap.estimation.whole import Whole
+from botorch_bfap.outcomes.discrete import BernoulliLaw
+from botorch_bfap.partition.batch import Batch
+from botorch_bfap.partition.listing import Listing, count_outcomes
+from botorch_bfap.partition.pending import Beliefs
+from botorch_bfap.partition.step import Step, binary_information, candidate_law
+from botorch_bfap.targets.target import Belief
+
+#: From this many candidates on, single precision pays. Gains below TINY are redone in full.
+MANY, TINY = 256, 1e-4
+
+
+@dataclass(frozen=True)
+class Pool:
+    """What the pending rows gain, and the beliefs that they may lead to."""
+
+    whole: Whole
+    pending: Batch | None
+    base: Tally | None
+    beliefs: Beliefs
+
+    @staticmethod
+    def of(whole: Whole, pending: Batch | None, like: Batch) -> "Pool":
+        root, plan, lens = whole.root, whole.plan, whole.scorer.lens
+        if pending is None:
+            shared = whole.alone if lens else root.shared(plan.shared_alone // 2, plan.seed)
+            weights = shared.weights[None]
+            return Pool(whole, None, None, Beliefs.on(root, shared, weights, weights.new_ones(1)))
+        traits = root.likelihood.traits(like.X)
+        pending = pending.checked(traits.aggregates)
+        most = min(
+            plan.budget // 2, 1024 if root.is_finite else 8 if lens else plan.pool_regions // 4
+        )
+        if count_outcomes(root, pending, whole.alone, most) <= most:
+            base = whole.listed(pending, Listing.of(root, pending, whole.alone))[0]
+            shared = whole.alone if lens else root.shared(plan.shared_alone // 2, plan.seed)
+            return Pool(
+                whole,
+                pending,
+                base,
+                Beliefs.listed(root, shared, Listing.of(root, pending, shared)),
+            )
+        splitting = whole.coarse(pending, pending.counts.new_zeros(1))
+        size = plan.pool_nodes * (
+            4 * lens.detail if lens else 1 if type(traits) is BernoulliLaw else 2
+        )
+        beliefs = Beliefs.split(root, splitting, plan, size)
+        return Pool(whole, pending, whole.refined(splitting), beliefs)
+
+    @cached_property
+    def _values(self) -> Tensor | None:
+        lens = self.whole.scorer.lens
+        with torch.inference_mode(False), torch.no_grad():
+            return lens.read(self.beliefs.theta) if lens else None
+
+    @cached_property
+    def _replicates(self) -> list["Pool"]:
+        return [replace(self, beliefs=beliefs) for beliefs in self.beliefs.replicates()]
+
+    def __call__(self, X: Tensor) -> tuple[Tally, Tensor]:
+        """The gain of each of `C x d` rows beyond the pending ones, and how far to trust it."""
+        value, missed, trust = self._gains(X)
+        if not self.whole.audit:
+            return Tally(value), trust
+        with torch.no_grad():
+            folds = torch.stack([pool._gains(X)[0] for pool in self._replicates], -1)
+            noise, bias = fold_errors(value, folds.nan_to_num())
+            groups = len(self.beliefs.weights)
+            # A region's few nodes have the right moments, but not quite the right shape.
+            share = missed + (0.01 + 0.1 * value.abs().clamp_max(1) if groups > 1 else 0.0)
+            bias = bias + self.whole.slack(value) + share * value.abs() + 1e-6 * (len(X) >= MANY)
+            work = torch.full_like(value, self.beliefs.mass.numel())
+            is_listed = (
+                (missed < 1e-4)
+                & (groups == 1)
+                & (self.whole.root.likelihood.traits(X).spread() is None)
+            )
+        partition = lambda index: self._partition(X[index, None])
+        return Tally(value, Audit(noise, bias, work, is_listed, partition)), trust
+
+    def _gains(self, X: Tensor) -> Tensor:
+        """Rows of gain, missed mass and trust."""
+        rough = len(X) >= MANY and not X.requires_grad and self._values is None
+        found = self._in_blocks(X, torch.float32 if rough else X.dtype)
+        if rough and (tiny := found[0] < TINY).any():
+            found[:, tiny] = self._in_blocks(X[tiny], X.dtype)
+        return found
+
+    def _in_blocks(self, X: Tensor, dtype: torch.dtype) -> Tensor:
+        groups, regions, size = self.beliefs.weights.shape
+        is_binary = type(self.whole.root.likelihood.traits(X)) is BernoulliLaw
+        levels = 2 if is_binary else 12 if groups > 1 else 40
+        cost = groups * levels * (size + regions)
+        if self._values is not None:
+            cost = groups * levels * regions * (size + self._values.shape[-1])
+        blocks = [self._block(rows, dtype) for rows in X.split(block_size(X, cost))]
+        return torch.cat(blocks, 1).to(X)
+
+    def _block(self, X: Tensor, dtype: torch.dtype) -> Tensor:
+        law, valid = candidate_law(self.whole.root, self.beliefs, X)
+        if type(law) is BernoulliLaw and self._values is None:
+            gain = binary_information(law.parameters[0].to(dtype), self.beliefs)
+            return torch.stack([gain, torch.zeros_like(gain), valid.to(gain)])
+        step = Step.of(law, self.beliefs, self.whole.plan.strictness**-0.5)
+        mass = step.average(step.probability)
+        if self._values is None:
+            gains = step.information(mass)
+        else:
+            after, before = self._scores(step, mass)
+            gains = (mass * after).sum(0) / mass.sum(0) - before
+        gain = self.beliefs.mass.flatten().to(gains) @ gains.flatten(0, 1)
+        missed, trust = step.doubt(mass)
+        trust = trust.nan_to_num() * valid * gain.isfinite()
+        return torch.stack([gain.nan_to_num(0, 0, 0), missed.nan_to_num(), trust])
+
+    def _scores(self, step: Step, mass: Tensor) -> tuple[Tensor, Tensor]:
+        """The score after each level, as `J x G x S x C`, and before, as `G x S x C`."""
+        lens, values = self.whole.scorer.lens, self._values
+        assert lens is not None and values is not None
+        # The belief before is the mixture of those after, so the grid's error cancels.
+        table = torch.cat([step.probability, step.probability.sum(0, keepdim=True)])
+        total = torch.cat([mass, mass.sum(0, keepdim=True)]).permute(1, 0, 3, 2)
+        weights = table.permute(1, 0, 3, 2)[..., None, :] * self.beliefs.weights[:, None, None]
+        weights = weights / total[..., None]
+        scores = lens.score(Belief([(weights.flatten(1, 3), values)]))
+        scores = scores.reshape(total.shape).permute(1, 0, 3, 2)
+        return scores[:-1], scores[-1]
+
+    @torch.no_grad()
+    def _partition(self, X: Tensor) -> Partition:
+        """Each region of the pending outcomes, cut at the levels of one candidate's outcome."""
+        root, beliefs = self.whole.root, self.beliefs
+        step = Step.of(
+            candidate_law(root, beliefs, X)[0], beliefs, self.whole.plan.strictness**-0.5
+        )
+        mass = step.average(step.probability)
+        if self._values is None:
+            gain = step.average(step.probability * step.log_probability) / mass - mass.log()
+        else:
+            after, before = self._scores(step, mass)
+            gain = after - before
+        outcomes = step.outcomes.expand_as(mass).flatten()[:, None]
+        if self.pending is not None and beliefs.records is not None:
+            traits = root.likelihood.traits(X)
+            earlier = traits.outcome(beliefs.records[None], self.pending.counts)[0]
+            outcomes = torch.cat([earlier.repeat(len(mass), 1), outcomes], 1)
+        mass = (mass * beliefs.mass[..., None].clamp_min(0)).flatten()
+        kept = mass > 1e-30
+        return Partition(mass[kept] / mass.sum(), gain.flatten()[kept], outcomes[kept])

@@ -1,0 +1,1 @@
+"""Outcome families: how to simulate an experiment and how to weigh its result."""

@@ -1,0 +1,203 @@
+"""Several outcomes a row, and distributions known only through their methods."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from botorch_bfap.base.numerics import in_blocks
+from botorch_bfap.base.scope import Scope, seeded
+from botorch_bfap.outcomes.law import Law
+
+Theta = dict[str, Tensor]
+
+
+class JointLaw(Law):
+    """Outcomes of one row that are independent given theta.
+
+    Single outcomes have a last dimension, and records lie side by side.
+    """
+
+    def __init__(self, parts: Sequence[Law]) -> None:
+        super().__init__(*(p for part in parts for p in part.parameters))
+        self.parts = parts
+        self.noise_width = sum(part.noise_width for part in parts)
+        self.width = sum(part.width for part in parts)
+        self.smooth = all(part.smooth for part in parts)
+        self.aggregates = all(part.aggregates for part in parts)
+        self.levels_vary = any(part.levels_vary for part in parts)
+        self.linearises = all(part.linearises for part in parts)
+
+    def map(self, fn: Callable[[Tensor], Tensor]) -> Self:
+        return type(self)([part.map(fn) for part in self.parts])
+
+    def regrouped(self, groups: int) -> Self:
+        return type(self)([part.regrouped(groups) for part in self.parts])
+
+    def _outcomes(self, y: Tensor) -> list[tuple[Law, Tensor]]:
+        pieces = y.split([part.width for part in self.parts], -1)
+        return [(part, part.from_columns(piece)) for part, piece in zip(self.parts, pieces)]
+
+    def _records(self, records: Tensor) -> zip:
+        return zip(self.parts, records.split([part.record_width for part in self.parts], -1))
+
+    def _join(self, values: list[Tensor]) -> Tensor:
+        return torch.cat([part.to_columns(v) for part, v in zip(self.parts, values)], -1)
+
+    @property
+    def mean(self) -> Tensor:
+        return self._join([part.mean for part in self.parts])
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        return torch.stack([part.log_prob(own) for part, own in self._outcomes(y)]).sum(0)
+
+    def excludes(self, y: Tensor) -> Tensor:
+        return torch.stack([part.excludes(own) for part, own in self._outcomes(y)]).any(0)
+
+    def record(self, y: Tensor, counts: Tensor) -> Tensor:
+        return torch.cat([part.record(own, counts) for part, own in self._outcomes(y)], -1)
+
+    def simulate(self, noise: Tensor, counts: Tensor) -> Tensor:
+        pieces = noise.split([part.noise_width for part in self.parts], -1)
+        return torch.cat([part.simulate(u, counts) for part, u in zip(self.parts, pieces)], -1)
+
+    def outcome(self, records: Tensor, counts: Tensor) -> Tensor:
+        return self._join([part.outcome(own, counts) for part, own in self._records(records)])
+
+    def log_likelihood(self, records: Tensor, counts: Tensor) -> Tensor:
+        each = [part.log_likelihood(own, counts) for part, own in self._records(records)]
+        return torch.stack(each).sum(0)
+
+    @property
+    def varying(self) -> tuple[Tensor, ...]:
+        return tuple(p for part in self.parts for p in part.varying)
+
+    def linearise(self, records: Tensor, counts: Tensor) -> list[tuple[Tensor, Tensor]]:
+        return [t for part, own in self._records(records) for t in part.linearise(own, counts)]
+
+    def levels(self, counts: Tensor) -> Tensor | None:
+        each = [n for part in self.parts if (n := part.levels(counts)) is not None]
+        return torch.cat(each, -1) if len(each) == len(self.parts) else None
+
+    def from_levels(self, levels: Tensor, counts: Tensor) -> Tensor:
+        pieces = levels.chunk(len(self.parts), -1)
+        return torch.cat([p.from_levels(own, counts) for p, own in zip(self.parts, pieces)], -1)
+
+    def log_base(self, records: Tensor, counts: Tensor) -> Tensor:
+        return torch.stack([p.log_base(own, counts) for p, own in self._records(records)]).sum(0)
+
+
+class MethodLaw(Law):
+    """Any distribution with `log_prob` and `sample`. It is rebuilt from theta for every call."""
+
+    def __init__(
+        self,
+        build: Callable[[Theta, Tensor], Distribution],
+        scope: Scope,
+        theta: Theta,
+        X: Tensor,
+        example: Distribution,
+    ) -> None:
+        """Theta is `B x N x ...`, and X is `B x k x d`."""
+        super().__init__(*theta.values())
+        self.build, self.scope, self.theta, self.X, self.example = build, scope, theta, X, example
+        self.event = example.event_shape
+        self.width = self.record_width = self.event.numel()
+        self.inverts = not self.event and _has_quantile(example, scope)
+        # A censored outcome jumps from a density to a mass at its limit.
+        self.smooth = self.inverts and not hasattr(example, "upper") and not _is_discrete(example)
+
+    def map(self, fn: Callable[[Tensor], Tensor]) -> Self:
+        theta = {name: fn(value) for name, value in self.theta.items()}
+        return type(self)(self.build, self.scope, theta, fn(self.X[:, None])[:, 0], self.example)
+
+    def regrouped(self, groups: int) -> Self:
+        theta = {k: v.reshape(len(v) * groups, -1, *v.shape[2:]) for k, v in self.theta.items()}
+        X = self.X.repeat_interleave(groups, 0)
+        return type(self)(self.build, self.scope, theta, X, self.example)
+
+    def _each(self, fn: Callable[..., Tensor], *extra: Tensor, per_node: bool = False) -> Tensor:
+        """`fn(distribution, *extra)` at every batch and node. Extras lead with B, or B x N."""
+
+        def batch(theta: Theta, X: Tensor, *own: Tensor) -> Tensor:
+            dims = (0, *(0 if per_node else None for _ in own))
+            node = lambda one, *rest: fn(self.build(one, X), *rest)
+            return self.scope.map(node, theta, *own, in_dims=dims)
+
+        return torch.func.vmap(batch)(self.theta, self.X, *extra)
+
+    def _per_row(self, fn: Callable[..., Tensor], y: Tensor, *event: int) -> Tensor:
+        shape = (*self.parameters[0].shape[:2], self.X.shape[1], *event)
+        return self._each(fn, y.expand(shape), per_node=True)
+
+    def checksum(self) -> Tensor:
+        with torch.no_grad():
+            if self.inverts:
+                middle = self._per_row(lambda law, u: law.icdf(u), self.X.new_tensor(0.5))
+                return self.log_prob(middle).sum(-1)
+            first = self.map(lambda p: p[:, :1])
+            y = first.simulate(self.X.new_full((1, 1, 1, 1), 0.5), self.X[..., 0])
+            return self.log_prob(self.outcome(y, self.X[..., 0])).clamp_min(-1.0).sum(-1)
+
+    @property
+    def mean(self) -> Tensor:
+        try:
+            return self.from_columns(self._each(lambda law: law.mean.reshape(-1, self.width)))
+        except NotImplementedError as error:
+            raise ValueError(
+                f"This needs the mean outcome, but {type(self.example).__name__} has no `mean`. "
+                "Add that property to the distribution."
+            ) from error
+
+    def _shaped(self, columns: Tensor) -> Tensor:
+        return columns.reshape(*columns.shape[:-1], *self.event)
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        y = self._shaped(self.to_columns(y))
+        return self._per_row(lambda law, own: law.log_prob(own), y, *self.event)
+
+    def record(self, y: Tensor, counts: Tensor) -> Tensor:
+        return self.to_columns(y)
+
+    def outcome(self, records: Tensor, counts: Tensor) -> Tensor:
+        return self.from_columns(records)
+
+    def simulate(self, noise: Tensor, counts: Tensor) -> Tensor:
+        if self.inverts:
+            return self._per_row(lambda law, u: law.icdf(u), noise[..., 0])[..., None]
+        batches, nodes = self.parameters[0].shape[:2]
+        seeds = (noise[0, :, 0, 0].expand(nodes) * 2**31).long().tolist()
+        drawn = []
+        # `sample` rarely survives vmap. A seed per node gives all batches the same numbers.
+        for b in range(batches):
+            for n, seed in enumerate(seeds):
+                one = {name: value[b, n] for name, value in self.theta.items()}
+                with seeded(seed, self.X.device), self.scope():
+                    drawn.append(self.build(one, self.X[b]).sample())
+        return torch.stack(drawn).to(self.X).reshape(batches, nodes, -1, self.width)
+
+    def log_likelihood(self, records: Tensor, counts: Tensor) -> Tensor:
+        def total(law: Distribution, y: Tensor, n: Tensor) -> Tensor:
+            rows = torch.func.vmap(law.log_prob)(self._shaped(y))
+            return torch.where(n > 0, rows, 0.0) @ n
+
+        cost = 4 * self.parameters[0].shape[1] * counts.numel() * self.width
+        return in_blocks(lambda y: self._each(total, y, counts).mT, records, cost, dim=1)
+
+
+def _is_discrete(example: Distribution) -> bool:
+    try:
+        return bool(getattr(example.support, "is_discrete", False))
+    except NotImplementedError:
+        return False
+
+
+def _has_quantile(example: Any, scope: Scope) -> bool:
+    try:
+        with scope():
+            example.icdf(scope.like.new_full(example.batch_shape, 0.5))
+    except NotImplementedError:
+        return False
+    return True

@@ -1,0 +1,262 @@
+"""Binary, categorical and count outcomes."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from scipy import special
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from botorch_bfap.base.noise import normal_scores
+from botorch_bfap.base.numerics import arange, safe_log
+from botorch_bfap.outcomes.law import ExponentialLaw, Law, on_host
+
+# Above this variance, a Cornish-Fisher quantile is off by under 1e-3 standard deviations.
+NEARLY_NORMAL = 30.0
+
+
+def log_probability(p: Tensor) -> Tensor:
+    """log p, finite at p = 0 and NaN where p is clearly negative."""
+    return safe_log(p) + 0 * (p.detach() + 1e-6).sqrt()
+
+
+def is_log_zero(log_p: Tensor) -> Tensor:
+    return (log_p - safe_log(log_p.new_zeros(()))).abs() < 1e-3
+
+
+def count_quantile(u: Tensor, mean: Tensor, slope: Tensor | float) -> Tensor:
+    """Quantile of the count with variance `mean * (1 + slope)`, for a slope in [-1/2, 0].
+
+    That is the Binomial with p = -slope, and the Poisson at slope 0.
+    """
+    u, mean, slope = torch.broadcast_tensors(u, mean.detach(), mean.new_zeros(()) + slope)
+    variance, skew, z = mean * (1 + slope), 1 + 2 * slope, normal_scores(u)
+    sd = variance.sqrt().clamp_min(1)
+    bend = (1 + 6 * slope * (1 + slope)) * (z**3 - 3 * z) / 24 - skew**2 * (2 * z**3 - 5 * z) / 36
+    result = (mean + sd * z + skew * (z * z - 1) / 6 + (bend - z / 24) / sd).round().clamp_min(0)
+    small = variance < NEARLY_NORMAL
+    if small.any():
+        u, mean, slope = u[small, None], mean[small, None], slope[small, None]
+        top = float(mean.max())
+        y = arange(int(top + 7 * top**0.5) + 12, u)
+        # P(y + 1) / P(y), whose running product gives every probability.
+        ratio = (mean + slope * y).clamp_min(0) / ((1 + slope) * (y + 1))
+        log_first = mean * torch.where(slope < 0, -torch.log1p(slope) / slope, -1.0)
+        probabilities = torch.cat([log_first.exp(), ratio], -1).cumprod(-1)
+        result[small] = (probabilities.cumsum(-1) < u).sum(-1).to(u)
+    return result
+
+
+def binomial_quantile(u: Tensor, trials: Tensor, logit: Tensor) -> Tensor:
+    logit, trials = logit.detach(), trials.detach()
+    if bool((trials <= 1).all()):
+        return (logit.sigmoid() + u).floor().clamp_max(1) * trials
+    rare, flipped = torch.sigmoid(-logit.abs()), logit > 0
+    count = count_quantile(torch.where(flipped, 1 - u, u), trials * rare, -rare).minimum(trials)
+    return torch.where(flipped, trials - count, count)
+
+
+def log_choose(n: Tensor, y: Tensor) -> Tensor:
+    return torch.lgamma(n + 1) - torch.lgamma(y + 1) - torch.lgamma(n - y + 1)
+
+
+class BernoulliLaw(ExponentialLaw):
+    """Parameter: the logit. Record: the number of successes."""
+
+    smooth = False
+    linearises = True
+
+    @staticmethod
+    def read(distribution: Any) -> tuple[Tensor, ...]:
+        if "logits" in vars(distribution):
+            return (distribution.logits,)
+        return (log_probability(distribution.probs) - log_probability(1 - distribution.probs),)
+
+    def trials(self, counts: Tensor) -> Tensor:
+        """`B x 1 x k` trials in each row."""
+        return counts[:, None]
+
+    @property
+    def varying(self) -> tuple[Tensor, ...]:
+        return self.parameters[:1]
+
+    @cached_property
+    def log_normaliser(self) -> Tensor:
+        return softplus(self.parameters[0], threshold=40)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.parameters[0].sigmoid()
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        return y * self.parameters[0] - self.log_normaliser
+
+    def simulate(self, noise: Tensor, counts: Tensor) -> Tensor:
+        return binomial_quantile(noise[..., 0], self.trials(counts), self.parameters[0])[..., None]
+
+    def linearise(self, records: Tensor, counts: Tensor) -> list[tuple[Tensor, Tensor]]:
+        p = self.parameters[0].sigmoid()
+        expected = self.trials(counts) * p
+        return [(records[..., 0] - expected, expected * (1 - p))]
+
+    def levels(self, counts: Tensor) -> Tensor:
+        return self.trials(counts)[:, 0].detach() + 1
+
+    def log_base(self, records: Tensor, counts: Tensor) -> Tensor:
+        return log_choose(self.trials(counts), records[..., 0]).sum(-1)
+
+    def excludes(self, y: Tensor) -> Tensor:
+        logit = self.parameters[0]
+        return is_log_zero(-logit.abs()) & ((y - self.mean).abs() > 0.5)
+
+
+class BinomialLaw(BernoulliLaw):
+    """Parameters: the logit, and the number of trials, which must not depend on theta."""
+
+    @staticmethod
+    def read(distribution: Any) -> tuple[Tensor, ...]:
+        size = distribution.total_count
+        whole = (size >= 0) & (size == size.round())
+        return *BernoulliLaw.read(distribution), torch.where(whole, size, torch.nan)
+
+    def trials(self, counts: Tensor) -> Tensor:
+        return counts[:, None] * self.parameters[1][:, :1]
+
+    @cached_property
+    def log_normaliser(self) -> Tensor:
+        return softplus(self.parameters[0], threshold=40) * self.parameters[1]
+
+    @property
+    def mean(self) -> Tensor:
+        return super().mean * self.parameters[1]
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        return super().log_prob(y) + log_choose(self.parameters[1][..., :1, :], y)
+
+
+class PoissonLaw(ExponentialLaw):
+    """Parameter: the log rate. Record: the total count."""
+
+    levels_vary = True
+    smooth = False
+    linearises = True
+
+    @staticmethod
+    def read(distribution: Any) -> tuple[Tensor, ...]:
+        return (log_probability(distribution.rate),)
+
+    @cached_property
+    def log_normaliser(self) -> Tensor:
+        return self.parameters[0].exp()
+
+    @property
+    def mean(self) -> Tensor:
+        return self.log_normaliser
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        return y * self.parameters[0] - self.mean - torch.lgamma(y + 1)
+
+    def simulate(self, noise: Tensor, counts: Tensor) -> Tensor:
+        return count_quantile(noise[..., 0], self.mean * counts[:, None], 0.0)[..., None]
+
+    def linearise(self, records: Tensor, counts: Tensor) -> list[tuple[Tensor, Tensor]]:
+        expected = self.mean * counts[:, None]
+        return [(records[..., 0] - expected, expected)]
+
+    def levels(self, counts: Tensor) -> Tensor:
+        top = self.mean.detach().amax(1) * counts
+        return (top + 4 * top.sqrt() + 3 * counts.sign() + 1).floor()
+
+    def log_base(self, records: Tensor, counts: Tensor) -> Tensor:
+        y = records[..., 0]
+        return (torch.xlogy(y, counts[:, None]) - torch.lgamma(y + 1)).sum(-1)
+
+    def excludes(self, y: Tensor) -> Tensor:
+        return is_log_zero(self.parameters[0]) & (y > 0)
+
+
+class CategoricalLaw(ExponentialLaw):
+    """Parameters: the log probability of each class. Record: the count in each class."""
+
+    smooth = False
+    linearises = True
+
+    def __init__(self, *parameters: Tensor) -> None:
+        super().__init__(*parameters)
+        self.record_width = len(parameters)
+        self.noise_width = max(1, len(parameters) - 1)
+
+    @staticmethod
+    def read(distribution: Any) -> tuple[Tensor, ...]:
+        if "logits" in vars(distribution):
+            floor = safe_log(distribution.logits.new_zeros(()))
+            return distribution.logits.maximum(floor).unbind(-1)
+        return log_probability(distribution.probs).unbind(-1)
+
+    @cached_property
+    def log_normaliser(self) -> Tensor:
+        return torch.zeros_like(self.parameters[0])
+
+    @cached_property
+    def table(self) -> Tensor:
+        return torch.stack(self.parameters, -1)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.table.exp() @ arange(len(self.parameters), self.table)
+
+    def record(self, y: Tensor, counts: Tensor) -> Tensor:
+        return (y[..., None] == arange(len(self.parameters), y)) * counts[..., None]
+
+    def outcome(self, records: Tensor, counts: Tensor) -> Tensor:
+        return records @ arange(len(self.parameters), records) / counts[:, None].clamp_min(1)
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        return torch.einsum("...c,...c->...", self.record(y, y.new_ones(())), self.table)
+
+    def simulate(self, noise: Tensor, counts: Tensor) -> Tensor:
+        later = self.table.flip(-1).logcumsumexp(-1).flip(-1)
+        left, drawn = counts[:, None].expand_as(self.parameters[0]), []
+        for c, log_p in enumerate(self.parameters[:-1]):
+            drawn.append(binomial_quantile(noise[..., c], left, log_p - later[..., c + 1]))
+            left = left - drawn[-1]
+        return torch.stack([*drawn, left], -1)
+
+    def linearise(self, records: Tensor, counts: Tensor) -> list[tuple[Tensor, Tensor]]:
+        expected = self.table.exp() * counts[:, None, :, None]
+        return list(zip((records - expected).unbind(-1), expected.unbind(-1)))
+
+    def levels(self, counts: Tensor) -> Tensor:
+        return torch.where(counts > 1, torch.inf, (len(self.parameters) - 1) * counts + 1)
+
+    def from_levels(self, levels: Tensor, counts: Tensor) -> Tensor:
+        return self.record(levels, counts[:, None])
+
+    def excludes(self, y: Tensor) -> Tensor:
+        return is_log_zero(self.log_prob(y))
+
+
+class NegativeBinomialLaw(Law):
+    """Parameters: the logit and the log size."""
+
+    smooth = False
+    noise_width = 2
+
+    @staticmethod
+    def read(distribution: Any) -> tuple[Tensor, ...]:
+        return *BernoulliLaw.read(distribution), distribution.total_count.log()
+
+    @property
+    def mean(self) -> Tensor:
+        return (self.parameters[0] + self.parameters[1]).exp()
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        logit, size = self.parameters[0], self.parameters[1].exp()
+        ways = torch.lgamma(size + y) - torch.lgamma(size) - torch.lgamma(y + 1)
+        return ways - y * softplus(-logit) - size * softplus(logit)
+
+    def quantile(self, noise: Tensor) -> Tensor:
+        logit, log_size = self.parameters
+        rate = on_host(special.gammaincinv, log_size.exp(), noise[..., 0]) * logit.exp()
+        return count_quantile(noise[..., 1], rate, 0.0)

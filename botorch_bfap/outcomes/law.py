@@ -1,0 +1,172 @@
+"""The interface between an outcome family and the estimator.
+
+Axes: B batches, N nodes, R outcomes of a batch, k rows, S numbers that record a row's outcome.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import Transform
+from torch.distributions.transforms import identity_transform
+
+from botorch_bfap.base.numerics import in_blocks
+
+
+class Law:
+    """The law of each row's outcome at each node. Parameters are `B x N x k` tensors."""
+
+    #: Numbers in one outcome. If there are several, they form a last dimension.
+    width = 1
+    #: S, the numbers in a row's record.
+    record_width = 1
+    #: Uniform numbers that simulate one row.
+    noise_width = 1
+    #: Whether simulated outcomes move smoothly with the parameters.
+    smooth = True
+    #: Whether a row's replicates are recorded together. If not, counts are 0 or 1.
+    aggregates = False
+    #: Whether `linearise` is available.
+    linearises = False
+    #: Whether `levels` depends on the nodes.
+    levels_vary = False
+    #: How far the grid over a continuous outcome must stretch its tails.
+    tail = 0.4
+    #: Maps the real line onto the support.
+    link: Transform = identity_transform
+
+    def __init__(self, *parameters: Tensor) -> None:
+        self.parameters = parameters
+
+    @staticmethod
+    def read(distribution: Any) -> tuple[Tensor, ...]:
+        """Take the parameters from one distribution. Invalid ones must come out non-finite."""
+        raise NotImplementedError
+
+    def map(self, fn: Callable[[Tensor], Tensor]) -> Self:
+        """Index or reshape the leading dimensions of every parameter."""
+        return type(self)(*map(fn, self.parameters))
+
+    def regrouped(self, groups: int) -> Self:
+        """Split each batch's nodes into equal groups, and make each group a batch."""
+        return self.map(lambda p: p.reshape(len(p) * groups, -1, *p.shape[2:]))
+
+    def to_columns(self, y: Tensor) -> Tensor:
+        """Give outcomes a last dimension of size `width`."""
+        return y if self.width > 1 else y[..., None]
+
+    def from_columns(self, y: Tensor) -> Tensor:
+        return y if self.width > 1 else y[..., 0]
+
+    def checksum(self) -> Tensor:
+        """`B x N` numbers, which are finite where the law is valid."""
+        return torch.stack([p.detach().flatten(2).sum(-1) for p in self.parameters]).sum(0)
+
+    @property
+    def mean(self) -> Tensor:
+        raise NotImplementedError
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        """The log density of single outcomes, which broadcast with the parameters."""
+        raise NotImplementedError
+
+    def quantile(self, noise: Tensor) -> Tensor:
+        """One outcome a row, from `... x k x noise_width` uniform numbers."""
+        raise NotImplementedError
+
+    def record(self, y: Tensor, counts: Tensor) -> Tensor:
+        """Record `counts` sightings of each of the `... x k` outcomes, as `... x k x S`."""
+        return y[..., None]
+
+    def simulate(self, noise: Tensor, counts: Tensor) -> Tensor:
+        """Record one run of each batch at each node, as `B x N x k x S`. Counts are `B x k`."""
+        return self.record(self.quantile(noise), counts[:, None])
+
+    def outcome(self, records: Tensor, counts: Tensor) -> Tensor:
+        """The average outcome of each row in `B x R x k x S` records."""
+        return records[..., 0]
+
+    def log_likelihood(self, records: Tensor, counts: Tensor) -> Tensor:
+        """`B x R x N` log likelihoods, less a term that does not depend on the node."""
+        law = self.map(lambda p: p[:, None])
+
+        def block(y: Tensor) -> Tensor:
+            return (law.log_prob(y[:, :, None, :, 0]) @ counts[:, None, :, None])[..., 0]
+
+        return in_blocks(block, records, 4 * self.parameters[0].numel(), dim=1)
+
+    @property
+    def varying(self) -> tuple[Tensor, ...]:
+        """The parameters that may depend on theta."""
+        return self.parameters
+
+    def linearise(self, records: Tensor, counts: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """The score and Fisher information of each varying parameter, for matching records."""
+        raise NotImplementedError
+
+    def levels(self, counts: Tensor) -> Tensor | None:
+        """How many values, from 0 up, each row's record can take: `B x k`, or None if endless."""
+        return None
+
+    def from_levels(self, levels: Tensor, counts: Tensor) -> Tensor:
+        """The records of `B x R x k` levels."""
+        return levels[..., None]
+
+    def log_base(self, records: Tensor, counts: Tensor) -> Tensor:
+        """The `B x R` term that turns `log_likelihood` into the log probability of levels."""
+        return records.new_zeros(records.shape[:2])
+
+    def spread(self) -> tuple[Tensor, Tensor] | None:
+        """A rough centre and variance of a continuous outcome, before the `link`."""
+        return None
+
+    def excludes(self, y: Tensor) -> Tensor:
+        """Whether single outcomes have probability zero."""
+        return ~(self.log_prob(y) > -torch.inf)
+
+
+class ExponentialLaw(Law):
+    """log p(y) = T(y) . eta - A, so that one matrix product weighs all outcomes at all nodes."""
+
+    aggregates = True
+
+    @property
+    def natural(self) -> tuple[Tensor, ...]:
+        return self.varying
+
+    @cached_property
+    def log_normaliser(self) -> Tensor:
+        raise NotImplementedError
+
+    def record(self, y: Tensor, counts: Tensor) -> Tensor:
+        return (y * counts)[..., None]
+
+    def outcome(self, records: Tensor, counts: Tensor) -> Tensor:
+        return records[..., 0] / counts[:, None].clamp_min(1)
+
+    def log_likelihood(self, records: Tensor, counts: Tensor) -> Tensor:
+        total = -(counts[:, None] @ self.log_normaliser.mT)
+        for statistic, eta in zip(records.unbind(-1), self.natural):
+            total = torch.baddbmm(total, statistic, eta.mT)
+        return total
+
+
+def on_host(fn: Callable[..., np.ndarray], *args: Tensor) -> Tensor:
+    """Call a SciPy function that torch lacks."""
+    return torch.from_numpy(fn(*(a.detach().cpu().double().numpy() for a in args))).to(args[0])
+
+
+def smooth_quantile(fn: Callable[..., np.ndarray], u: Tensor, *shapes: Tensor) -> Tensor:
+    """Call a SciPy quantile `fn(*shapes, u)`, with gradients in the shapes by differences."""
+    value = on_host(fn, *shapes, u)
+    for i, shape in enumerate(shapes):
+        if shape.requires_grad:
+            up, down = (
+                on_host(fn, *shapes[:i], shape * factor, *shapes[i + 1 :], u)
+                for factor in (1.001, 1 / 1.001)
+            )
+            value = value + (up - down) / (2 * np.log(1.001)) * (shape / shape.detach() - 1)
+    return value

@@ -1,0 +1,140 @@
+"""Vectorise a user's likelihood, and recognise the family of what it returns."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import distributions as D
+
+from botorch_bfap.base.scope import Scope
+from botorch_bfap.outcomes import continuous, discrete
+from botorch_bfap.outcomes.compound import JointLaw, MethodLaw, Theta
+from botorch_bfap.outcomes.law import Law
+
+# By exact type, since a subclass may redefine its density.
+FAMILIES: dict[type, type[Law]] = {
+    D.Bernoulli: discrete.BernoulliLaw,
+    D.Binomial: discrete.BinomialLaw,
+    D.Categorical: discrete.CategoricalLaw,
+    D.NegativeBinomial: discrete.NegativeBinomialLaw,
+    D.Poisson: discrete.PoissonLaw,
+    D.Beta: continuous.BetaLaw,
+    D.Exponential: continuous.GammaLaw,
+    D.Gamma: continuous.GammaLaw,
+    D.LogNormal: continuous.LogNormalLaw,
+    D.Normal: continuous.NormalLaw,
+    D.StudentT: continuous.StudentLaw,
+}
+
+
+class Likelihood:
+    """`fn(theta, X)`, written for one theta, as a `Law` over many batches and nodes."""
+
+    def __init__(self, fn: Callable[[Theta, Tensor], Any], typical: Theta, like: Tensor) -> None:
+        self.fn, self.typical = fn, typical
+        self.scope = Scope("likelihood", like)
+        self.method_scope = Scope("likelihood", like)
+        self.examples: dict[int, list[D.Distribution]] = {}
+        self._traits: dict[int, Law] = {}
+
+    def parts(self, theta: Theta, X: Tensor) -> list[D.Distribution]:
+        """The independent distributions that make up each row's outcome."""
+        result = self.fn(theta, X)
+        parts = list(result) if isinstance(result, tuple | list) and result else [result]
+        for part in parts:
+            if not isinstance(part, D.Distribution):
+                raise TypeError(
+                    f"likelihood returned a {type(part).__name__}. Return a torch Distribution, "
+                    "such as Bernoulli(logits=...), or a tuple of them."
+                )
+            if part.batch_shape not in ((), X.shape[:1]):
+                raise ValueError(
+                    f"likelihood returned batch shape {tuple(part.batch_shape)} for {len(X)} rows. "
+                    f"Return shape ({len(X)},): take a column as X[:, 0], and wrap several "
+                    "outcomes a row in Independent(..., 1)."
+                )
+        return [part if part.batch_shape else part.expand(X.shape[:1]) for part in parts]
+
+    def describe(self, X: Tensor, name: str = "X") -> list[D.Distribution]:
+        """Try the likelihood on the first rows of a new width, and remember what it returns."""
+        width = X.shape[-1]
+        if width not in self.examples:
+            rows = X.detach().reshape(-1, width)[:1].expand(3, width)
+            self.scope.casts = True
+            try:
+                with self.scope():
+                    self.examples[width] = self.parts(self.typical, rows)
+            except (RuntimeError, IndexError) as error:
+                raise ValueError(
+                    f"likelihood failed on {name}, whose rows have width {width}: {error}. "
+                    "Check that width against the parameters' shapes."
+                ) from error
+        return self.examples[width]
+
+    def traits(self, X: Tensor) -> Law:
+        """A tiny law of the right family, whose class attributes say what the family can do."""
+        if X.shape[-1] not in self._traits:
+            theta = {name: value[None, None] for name, value in self.typical.items()}
+            rows = X.detach().reshape(1, -1, X.shape[-1])[:, :1]
+            self._traits[X.shape[-1]] = self.law(theta, rows)
+        return self._traits[X.shape[-1]]
+
+    def law(self, theta: Theta, X: Tensor) -> Law:
+        """The law of `B x k x d` rows at `B x N` nodes, or at `N` nodes given as `1 x N`."""
+        families = [FAMILIES.get(type(_core(part))) for part in self.describe(X)]
+
+        def read(one: Theta, rows: Tensor) -> list[tuple[Tensor, ...]]:
+            parts = zip(families, self.parts(one, rows))
+            return [family.read(_core(part)) if family else () for family, part in parts]
+
+        def batch(own: Theta, rows: Tensor) -> Any:
+            return self.scope.map(read, own, rows, in_dims=(0, None), learn=True)
+
+        common = len(next(iter(theta.values()))) == 1
+        first = {name: value[0] for name, value in theta.items()}
+        tables: Any = [()] * len(families)
+        if any(families) and len(X) == 1:
+            tables = [[p[None] for p in table] for table in batch(first, X[0])]
+        elif any(families):
+            tables = torch.func.vmap(batch, (None if common else 0, 0))(
+                first if common else theta, X
+            )
+        laws: list[Law] = []
+        for i, (family, table) in enumerate(zip(families, tables)):
+            if family is None:
+                laws.append(self._by_methods(i, theta, X))
+            else:
+                columns = [p.reshape(*p.shape[:3], -1).unbind(-1) for p in table]
+                laws.extend(family(*column) for column in zip(*columns))
+        return laws[0] if len(laws) == 1 else JointLaw(laws)
+
+    def _by_methods(self, index: int, theta: Theta, X: Tensor) -> Law:
+        theta = {name: value.expand(len(X), *value.shape[1:]) for name, value in theta.items()}
+        build = lambda one, rows: self.parts(one, rows)[index]
+        return MethodLaw(build, self.method_scope, theta, X, self.describe(X)[index])
+
+    def check_support(self, X: Tensor, Y: Tensor) -> None:
+        """Refuse observed outcomes that the likelihood's family cannot produce."""
+        widths = [part.event_shape.numel() for part in self.describe(X, "train_X")]
+        if Y.shape[1] != sum(widths):
+            raise ValueError(
+                f"train_Y has {Y.shape[1]} columns, but the likelihood describes {sum(widths)} "
+                "a row. Pass one column per outcome."
+            )
+        with self.method_scope():
+            for part, y in zip(self.parts(self.typical, X), Y.split(widths, 1)):
+                # The support of other families may move with theta.
+                if type(_core(part)) in FAMILIES and part.support is not None:
+                    inside = part.support.check(y.reshape(len(y), *part.event_shape))
+                    if not inside.all():
+                        row = int((~inside).nonzero()[0])
+                        raise ValueError(
+                            f"train_Y holds {y[row].tolist()} in row {row}, outside the support of "
+                            f"{type(_core(part)).__name__}. Pass raw outcomes, not standardised "
+                            "ones, or choose another likelihood."
+                        )
+
+
+def _core(distribution: D.Distribution) -> D.Distribution:
+    return distribution.base_dist if type(distribution) is D.Independent else distribution

@@ -1,0 +1,121 @@
+"""Batches of experiments, and outcomes imagined for them.
+
+Axes: B batches, R regions of a batch, P = B R regions in all, n nodes of a region, d coordinates.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from botorch_bfap.base.numerics import arange, log_weight
+from botorch_bfap.beliefs.root import NEGLIGIBLE, Nodes, Root
+from botorch_bfap.outcomes.law import Law
+from botorch_bfap.priors.chart import Theta
+
+MAX_ROWS = 20_000
+
+
+@dataclass(frozen=True)
+class Batch:
+    X: Tensor  # B x k x width
+    counts: Tensor  # B x k
+
+    def __len__(self) -> int:
+        return len(self.X)
+
+    def __getitem__(self, index: Any) -> "Batch":
+        return Batch(self.X[index], self.counts[index])
+
+    def after(self, earlier: "Batch") -> "Batch":
+        """Put the rows of one earlier batch before each of these, where they keep their noise."""
+        X, counts = earlier.X.expand(len(self), -1, -1), earlier.counts.expand(len(self), -1)
+        return Batch(torch.cat([X, self.X], 1), torch.cat([counts, self.counts], 1))
+
+    def checked(self, aggregates: bool) -> "Batch":
+        """Spell out replicates as rows if the family cannot record them together."""
+        size = self.X.shape[1] if aggregates else int(self.counts.sum(-1).max())
+        if size > MAX_ROWS:
+            remedy = "Merge equal rows with counts."
+            if not aggregates:
+                remedy = "This likelihood has no sufficient statistic, so each count is a row."
+            raise ValueError(f"X amounts to {size:,} rows, and the limit is {MAX_ROWS:,}. {remedy}")
+        if aggregates or not bool((self.counts > 1).any()):
+            return self
+        ends = self.counts.cumsum(-1)
+        position = arange(size, ends).repeat(len(self), 1)
+        row = torch.searchsorted(ends, position, right=True).clamp_max(ends.shape[1] - 1)
+        X = self.X.gather(1, row[..., None].expand(-1, -1, self.X.shape[2]))
+        return Batch(X, (position < ends[:, -1:]).to(ends))
+
+    def law(self, root: Root, nodes: Nodes) -> tuple[Law, Tensor | None]:
+        """The law at nodes common to all batches, and which of them are invalid, if any."""
+        law, invalid = sound_law(root, {k: v[None] for k, v in nodes.theta.items()}, self.X)
+        if invalid is not None:
+            lost = invalid.to(nodes.weights) @ nodes.weights / nodes.weights.sum()
+            if lost.max() > NEGLIGIBLE:
+                raise ValueError(
+                    f"likelihood is NaN, infinite or invalid for {float(lost.max()):.2%} of "
+                    f"plausible parameter values on rows like {self.X[lost.argmax(), :3].tolist()}"
+                    ". Look for a negative scale or rate, a probability outside [0, 1], a "
+                    "fractional total_count, or a log of zero."
+                )
+        return law, invalid
+
+
+def log_likelihood(law: Law, invalid: Tensor | None, records: Tensor, counts: Tensor) -> Tensor:
+    """`B x R x N` log likelihoods, with `LOG_ZERO` where an outcome cannot happen."""
+    result = law.log_likelihood(records, counts)
+    if invalid is not None:
+        result = result.masked_fill(invalid[:, None], torch.nan)
+    return log_weight(result)
+
+
+def sound_law(root: Root, theta: Theta, X: Tensor) -> tuple[Law, Tensor | None]:
+    """The law at `B x N` nodes, and which of them are invalid, if any.
+
+    Those are evaluated at a valid node instead, since a NaN would spoil gradients even at weight 0.
+    """
+    law = root.law(theta, X)
+    invalid = ~law.checksum().isfinite()
+    if not invalid.any():
+        return law, None
+    own = torch.arange(invalid.shape[1], device=X.device)
+    index = torch.where(invalid, invalid.byte().argmin(1, keepdim=True), own)
+    batches = torch.arange(len(X), device=X.device)[:, None]
+    theta = {k: v.expand(len(X), *v.shape[1:])[batches, index] for k, v in theta.items()}
+    return root.law(theta, X), invalid
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """One outcome of its batch for each region."""
+
+    root: Root
+    batch: Batch
+    records: Tensor  # B x R x k x S
+
+    @property
+    def flat(self) -> tuple[Tensor, Tensor]:
+        """`P x 1 x k x S` records and `P x k` counts."""
+        counts = self.batch.counts.repeat_interleave(self.records.shape[1], 0)
+        return self.records.flatten(0, 1)[:, None], counts
+
+    def take(self, index: Tensor, repeats: int = 1) -> "Outcomes":
+        """The regions at flat positions, each as a batch of its own."""
+        records = self.records.flatten(0, 1)[index, None].expand(-1, repeats, -1, -1)
+        return Outcomes(self.root, self.batch[index // self.records.shape[1]], records)
+
+    def law(self, theta: Theta) -> tuple[Law, Tensor | None]:
+        """The law at `P x n` nodes, and which are invalid."""
+        batches, regions = self.records.shape[:2]
+        theta = {k: v.reshape(batches, -1, *v.shape[2:]) for k, v in theta.items()}
+        law, invalid = sound_law(self.root, theta, self.batch.X)
+        if invalid is not None:
+            invalid = invalid.reshape(batches * regions, -1)
+        return law.regrouped(regions), invalid
+
+    def log_likelihood(self, theta: Theta) -> Tensor:
+        """Of each region's outcome at its own nodes: `P x n`."""
+        return log_likelihood(*self.law(theta), *self.flat)[:, 0]

@@ -1,0 +1,53 @@
+"""The finest partition of a small discrete batch: every outcome is a region, of known mass."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from botorch_bfap.base.numerics import arange, log_weight
+from botorch_bfap.beliefs.root import Nodes, Root
+from botorch_bfap.outcomes.law import Law
+from botorch_bfap.partition.batch import Batch, log_likelihood
+from botorch_bfap.partition.posteriors import Posteriors, reweight
+
+
+@dataclass(frozen=True)
+class Listing:
+    records: Tensor  # B x R x k x S
+    mass: Tensor  # B x R
+    posteriors: Posteriors
+
+    @staticmethod
+    def of(root: Root, batch: Batch, shared: Nodes) -> "Listing":
+        law, invalid = batch.law(root, shared)
+        levels = law.levels(batch.counts)
+        assert levels is not None
+        records, log_base = list_outcomes(law, batch.counts, levels)
+        table = log_likelihood(law, invalid, records, batch.counts)
+        posteriors = reweight(table.flatten(0, 1), shared.weights)
+        log_mass = posteriors.log_evidence.reshape_as(log_base) + log_weight(log_base)
+        return Listing(records, log_mass.softmax(-1), posteriors)
+
+
+@torch.no_grad()
+def count_outcomes(root: Root, batch: Batch, shared: Nodes, most: int) -> Tensor:
+    """How many outcomes each batch has, or infinity if that is clearly over `most`."""
+    endless = batch.counts.new_full((len(batch),), torch.inf)
+    traits = root.likelihood.traits(batch.X)
+    if traits.levels(batch.counts[:1, :1]) is None:
+        return endless
+    if 2 ** min(64, int((batch.counts > 0).sum(-1).min())) > most:
+        return endless
+    nodes = shared if traits.levels_vary else shared.take(slice(1), shared.weights[:1] + 1)
+    levels = batch.law(root, nodes)[0].levels(batch.counts)
+    return endless if levels is None else levels.prod(-1)
+
+
+def list_outcomes(law: Law, counts: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
+    """Every outcome of each batch: records, and `B x R` log base terms that are -inf in padding."""
+    strides = levels.cumprod(-1)
+    number = arange(int(strides[:, -1].max()), levels)
+    digits = (number[:, None] // (strides / levels)[:, None]) % levels[:, None]
+    records = law.from_levels(digits, counts)
+    return records, law.log_base(records, counts).masked_fill(number >= strides[:, -1:], -torch.inf)

@@ -1,0 +1,119 @@
+"""Pool the shared nodes with nodes that Gaussians place in each region."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from botorch_bfap.base.numerics import safe_log
+from botorch_bfap.beliefs.root import Nodes
+from botorch_bfap.partition.batch import Outcomes
+from botorch_bfap.partition.gaussians import Gaussians, widening
+from botorch_bfap.partition.posteriors import LocalNodes, Posteriors
+
+
+@dataclass(frozen=True)
+class Component:
+    """A Gaussian for each region, with `exp(log_count)` nodes spread around it."""
+
+    gaussians: Gaussians
+    log_count: Tensor  # P x 1
+    size: int
+
+    def __getitem__(self, index: Tensor) -> "Component":
+        return Component(self.gaussians[index], self.log_count[index], self.size)
+
+    @property
+    def width(self) -> float:
+        return widening(self.gaussians.mean.shape[-1])
+
+    @cached_property
+    def peak(self) -> Tensor:
+        dim = self.gaussians.mean.shape[-1]
+        return self.gaussians.log_peak + self.log_count - dim * math.log(self.width)
+
+    def frequency(self, z: Tensor) -> Tensor:
+        """The log of nodes per volume, at `P x n x d` points."""
+        return self.peak - self.gaussians.distance(z) / self.width**2
+
+    def rarity(self, shared: Nodes) -> Tensor:
+        """At each shared node, the log of shared over local nodes per volume: `P x N`."""
+        distance = self.gaussians.distance_terms() / self.width**2
+        return torch.cat([-self.peak, torch.ones_like(self.peak), distance], -1) @ shared.terms
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Each set of nodes answers for the places where it is densest: the balance heuristic.
+
+    Shared nodes keep the tails and other modes that a Gaussian misses. Local nodes resolve a peak
+    that falls between the shared ones.
+    """
+
+    outcomes: Outcomes
+    shared: Nodes
+    plain: Posteriors  # on the shared nodes alone
+    source: Tensor  # P x d: the parameter behind each outcome, an exact draw from its posterior
+    components: tuple[Component, ...] = ()
+    nodes: LocalNodes | None = None
+    source_height: Tensor | None = None  # P
+    rarity: Tensor | None = None  # P x N
+
+    def __getitem__(self, index: Tensor) -> "Pool":
+        assert self.nodes is not None and self.rarity is not None and self.source_height is not None
+        return Pool(
+            self.outcomes.take(index),
+            self.shared,
+            self.plain[index],
+            self.source[index],
+            tuple(component[index] for component in self.components),
+            self.nodes[index],
+            self.source_height[index],
+            self.rarity[index],
+        )
+
+    def with_nodes(
+        self, gaussians: Gaussians, e: Tensor, weights: Tensor, strength: Tensor
+    ) -> "Pool":
+        """Add the nodes of a rule. A region's `strength`, from 0 to 1, fades them in."""
+        component = Component(gaussians, safe_log(strength * e.shape[1])[:, None], e.shape[1])
+        log_volume = weights.log() + e.square().sum(-1) / 2 - gaussians.log_peak
+        z = torch.cat([gaussians.place(e), self.source[:, None]], 1)
+        nodes, source_height = LocalNodes.at(self.outcomes, z, log_volume)
+        rarity = component.rarity(self.shared)
+        if self.nodes is not None and self.rarity is not None:
+            nodes, rarity = self.nodes.joined(nodes), -torch.logaddexp(-self.rarity, -rarity)
+        components = (*self.components, component)
+        return replace(
+            self, components=components, nodes=nodes, source_height=source_height, rarity=rarity
+        )
+
+    @cached_property
+    def weighed(self) -> tuple[Posteriors, Tensor]:
+        """The posteriors, and the weight that each source would have had as a node.
+
+        A heavy source shows that the nodes miss part of the posterior.
+        """
+        assert self.nodes is not None and self.rarity is not None and self.plain.shared is not None
+        z = torch.cat([self.nodes.z, self.source[:, None]], 1)
+        each = [component.frequency(z) for component in self.components]
+        frequency = self.outcomes.root.proposal.log_prob(z) + math.log(len(self.shared))
+        for part in each:
+            frequency = frequency.logaddexp(part)
+        sizes = [component.size for component in self.components]
+        own = torch.cat([part.split([*sizes, 1], 1)[i] for i, part in enumerate(each)], 1)
+        log_local = self.nodes.height + self.nodes.log_volume + own - frequency[:, :-1]
+        shared = self.plain.shared * self.rarity.sigmoid()
+        log_shared = safe_log(shared.sum(-1)) + self.plain.log_evidence
+        log_evidence = log_local.logsumexp(-1).logaddexp(log_shared)
+        scale = (self.plain.log_evidence - log_evidence).clamp_max(60).exp()
+        posteriors = Posteriors(
+            log_evidence,
+            shared * scale[:, None],
+            self.plain.shared_log_likelihood,
+            (log_local - log_evidence[:, None]).clamp_min(-60).exp(),
+            self.nodes,
+        )
+        return posteriors, torch.sigmoid(self.source_height - frequency[:, -1] - log_evidence)

@@ -1,0 +1,115 @@
+"""One more row under each of a set of beliefs: the partition of a single outcome.
+
+Axes: C candidates, J levels of a candidate's outcome, and G, S and n as in `Beliefs`.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from botorch_bfap.base.numerics import LOG_ZERO, arange, ramp, safe_log
+from botorch_bfap.beliefs.root import Root
+from botorch_bfap.outcomes.law import Law
+from botorch_bfap.partition.batch import Batch
+from botorch_bfap.partition.pending import Beliefs
+from botorch_bfap.partition.posteriors import exp_below
+
+MAX_LEVELS = 128
+
+
+def candidate_law(root: Root, beliefs: Beliefs, X: Tensor) -> tuple[Law, Tensor]:
+    """The law of `C x d` rows, as `G x n x C`, and which rows are valid at every node."""
+    flat = {name: value.flatten(0, 1)[None] for name, value in beliefs.theta.items()}
+    law = root.law(flat, X[None])
+    valid = torch.stack([p.detach()[0].sum(0) for p in law.parameters]).isfinite().all(0)
+    if not valid.all():
+        law = law.map(lambda p: p.where(valid, 0.0))
+    return law.regrouped(len(beliefs.weights)), valid
+
+
+def can_step(root: Root, batch: Batch) -> bool:
+    """Whether these are single rows whose outcome has levels or a grid."""
+    traits = root.likelihood.traits(batch.X)
+    if batch.X.shape[1] > 1 or traits.width > 1:
+        return False
+    return traits.spread() is not None or traits.levels(batch.counts[:1]) is not None
+
+
+def grid_size(beliefs: Beliefs, fineness: float) -> int:
+    """A group that serves one narrow region needs fewer points than one that serves the root."""
+    return round((12 if len(beliefs.weights) > 1 else 40) * fineness)
+
+
+@dataclass(frozen=True)
+class Step:
+    """The probability of each level at each node."""
+
+    beliefs: Beliefs
+    outcomes: Tensor  # J x G x 1 x C
+    log_probability: Tensor  # J x G x n x C
+    probability: Tensor  # J x G x n x C
+
+    @staticmethod
+    def of(law: Law, beliefs: Beliefs, fineness: float) -> "Step":
+        groups, _, rows = law.parameters[0].shape
+        like = law.parameters[0]
+        if (spread := law.spread()) is None:
+            levels = law.levels(like.new_ones(1, rows))
+            assert levels is not None
+            y = arange(min(MAX_LEVELS, int(levels.max())), like)[:, None, None, None]
+            log_probability = law.log_prob(y).masked_fill(y >= levels[:, None], LOG_ZERO)
+        else:
+            weights = beliefs.weights if groups > 1 else beliefs.mass[:, None] @ beliefs.weights
+            weights = weights.to(like)
+            centre = weights @ spread[0]
+            scale = (weights @ ((spread[0] - centre).square() + spread[1])).sqrt()
+            size = grid_size(beliefs, fineness)
+            spacing = (7.0 if groups > 1 else 8.0) * fineness**0.2 / size
+            x = law.tail * spacing * (arange(size, like) - (size - 1) / 2)[:, None, None, None]
+            t = centre + scale * x.sinh() / law.tail
+            y = law.link(t)
+            log_volume = (scale * spacing * x.cosh()).log() + law.link.log_abs_det_jacobian(t, y)
+            log_probability = law.log_prob(y) + log_volume
+        log_probability = log_probability.nan_to_num(-1e4, -1e4, -1e4)
+        probability = exp_below(log_probability, like.new_zeros(()))
+        return Step(beliefs, y.expand(-1, groups, 1, rows), log_probability, probability)
+
+    def average(self, table: Tensor, power: int = 1) -> Tensor:
+        """Weigh a `... x G x n x C` table by each region's belief: `... x G x S x C`."""
+        return self.beliefs.weights.to(table) ** power @ table
+
+    def information(self, mass: Tensor) -> Tensor:
+        """`G x S x C` information about theta, given the `J x G x S x C` mass of each level."""
+        within = self.average((self.probability * self.log_probability).sum(0))
+        return (within - (mass * safe_log(mass)).sum(0)) / mass.sum(0)
+
+    def doubt(self, mass: Tensor) -> tuple[Tensor, Tensor]:
+        """For each candidate, the mass that the levels miss, and how far to trust the step.
+
+        A step is not trusted if its outcome would leave a region with few nodes that count.
+        """
+        regions = self.beliefs.mass.abs().to(mass).flatten()
+        missed = regions @ (mass.sum(0) - 1).abs().flatten(0, 1)
+        trust = 1 - ramp(missed, 0.01, 0.02)
+        if not self.beliefs.is_exact:
+            after = (self.average(self.probability.square(), 2) / mass.clamp_min(1e-15)).sum(0)
+            loss = after - self.beliefs.weights.square().sum(-1, keepdim=True).to(mass)
+            limit = 0.04 if len(self.beliefs.weights) > 1 else 0.015
+            trust = trust * (1 - ramp(regions @ loss.flatten(0, 1), limit, 1.5 * limit))
+        return missed, trust
+
+
+def binary_information(logit: Tensor, beliefs: Beliefs) -> Tensor:
+    """I(theta; y | pending outcomes) for each Bernoulli candidate, from `G x n x C` logits.
+
+    This is `Step.information` in a few passes over one table, for the commonest kind of pool.
+    """
+    weights, mass = beliefs.weights.to(logit), beliefs.mass.to(logit)
+    logit = logit.clamp(-60, 60)
+    p = logit.sigmoid()
+    # p log p + (1 - p) log(1 - p), with one logarithm.
+    certainty = torch.addcmul(p.log(), p - 1, logit)
+    within = (mass[:, None] @ weights).flatten() @ certainty.flatten(0, 1)
+    mean = (weights @ p).flatten(0, 1)
+    return within - mass.flatten() @ (mean * safe_log(mean) + (1 - mean) * safe_log(1 - mean))

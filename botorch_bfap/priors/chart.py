@@ -1,0 +1,252 @@
+"""Coordinates for a prior: a map from a real vector to named parameters, with its density.
+
+Where it can, the chart makes the prior a standard normal, which removes units, bounds, skew and
+funnels at once. A `centred` chart only unconstrains and rescales, which suits data that overrule
+the prior.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import special
+from torch import Tensor
+from torch import distributions as D
+
+from botorch_bfap.base.numerics import LOG_2PI
+from botorch_bfap.base.scope import Scope, seeded
+
+Theta = dict[str, Tensor]
+Transport = Callable[[Any, Tensor], Tensor]
+
+MAX_PARAMETERS = 200
+MAX_STATES = 2**16
+# Finite parameters share one coordinate, on which each joint state is a bump this wide.
+BUMP = 0.05
+# Tabulated transports cover this many standard deviations, in this many steps.
+REACH, STEPS = 8.0, 2048
+
+
+def standard_log_density(z: Tensor) -> Tensor:
+    return -0.5 * (z.square().sum(-1) + z.shape[-1] * LOG_2PI)
+
+
+def interpolate(table: Tensor, z: Tensor) -> Tensor:
+    """Read `size x knots` tables over [-REACH, REACH] at `... x size` points, and extend them."""
+    steps = table.shape[1] - 1
+    position = (z + REACH) * (steps / (2 * REACH))
+    knot = position.detach().nan_to_num().floor().clamp(0, steps - 1)
+    index = knot.long() + torch.arange(len(table), device=z.device) * (steps + 1)
+    flat = table.flatten()
+    return torch.lerp(flat[index], flat[index + 1], position - knot)
+
+
+class Chart:
+    """The coordinates of one prior. Points are `... x dim`."""
+
+    def __init__(self, prior: Mapping[str, Any], like: Tensor, *, centred: bool = False) -> None:
+        self.like, self.scope = like, Scope("prior", like)
+        self.entries: dict[str, tuple[Any, _Block]] = {}
+        self.states, self.continuous = 1, 0
+        self.typical: Theta = {}
+        for name, entry in prior.items():
+            with self.scope(), seeded(0, like.device):
+                law = _resolve(name, entry, self.typical)
+                block = self._block(name, law, entry is law, centred)
+                self.typical[name] = block.decode(
+                    law, like.new_zeros(block.size), like.new_zeros(())
+                )[0]
+            self.entries[name] = entry, block
+            self.continuous += block.size
+            if self.continuous > MAX_PARAMETERS:
+                raise ValueError(
+                    f"prior has over {MAX_PARAMETERS} continuous parameters, counting {name!r}. "
+                    "Use a smaller model."
+                )
+        self.dim = self.continuous + (self.states > 1 or not self.continuous)
+        blocks = [block for _, block in self.entries.values()]
+        self.is_standard = all(isinstance(block, _Transported) for block in blocks)
+
+    def _block(self, name: str, law: D.Distribution, constant: bool, centred: bool) -> "_Block":
+        try:
+            draws = law.sample((1000,))
+            support = law.support
+        except (NotImplementedError, RuntimeError) as error:
+            raise ValueError(
+                f"prior[{name!r}] cannot be sampled or has no support, so it may be improper "
+                f"({error!r}). Use a proper distribution, such as a wide Normal."
+            ) from error
+        if draws.isnan().any() or draws.isinf().double().mean() > 0.9:
+            raise ValueError(
+                f"prior[{name!r}] is improper or invalid: its draws are not finite. "
+                "Use a proper distribution, such as a wide Normal."
+            )
+        if support is not None and support.is_discrete:
+            block = _Finite(name, law, self.states, self.like)
+            self.states *= block.states
+            return block
+        transport = None if centred else _transport(law, constant, self.like)
+        return _Transported(law, transport) if transport else _Unconstrained(name, law, draws)
+
+    def _decode(self, z: Tensor) -> tuple[Theta, Tensor]:
+        state = z[-1].round().clamp(0, self.states - 1)
+        theta: Theta = {}
+        log_density, start = z.new_zeros(()), 0
+        for name, (entry, block) in self.entries.items():
+            law, own = _resolve(name, entry, theta), z[start : start + block.size]
+            theta[name], term = block.decode(law, own, state)
+            log_density, start = log_density + term, start + block.size
+        if self.dim > self.continuous:
+            bump = standard_log_density((z[-1:] - state) / BUMP) - math.log(BUMP)
+            log_density = log_density + bump
+        return theta, log_density
+
+    def decode(self, z: Tensor) -> tuple[Theta, Tensor]:
+        """Return the parameters at each point, and the log prior density of the point."""
+        theta, log_density = self.scope.map(self._decode, z.reshape(-1, self.dim), learn=True)
+        lead = z.shape[:-1]
+        theta = {name: value.reshape(*lead, *value.shape[1:]) for name, value in theta.items()}
+        blocks = [block for _, block in self.entries.values()]
+        standard = [isinstance(b, _Transported) for b in blocks for _ in range(b.size)]
+        own = z if self.is_standard else z[..., [i for i, yes in enumerate(standard) if yes]]
+        return theta, log_density.reshape(lead) + standard_log_density(own)
+
+
+class _Block:
+    """The coordinates of one entry of the prior."""
+
+    size = 0
+
+    def decode(self, law: Any, z: Tensor, state: Tensor) -> tuple[Tensor, Tensor | float]:
+        """Return the entry's value, and its log density unless that is a standard normal's."""
+        raise NotImplementedError
+
+
+class _Transported(_Block):
+    def __init__(self, law: D.Distribution, transport: Transport) -> None:
+        self.shape = law.batch_shape + law.event_shape
+        self.size, self.transport = self.shape.numel(), transport
+
+    def decode(self, law: Any, z: Tensor, state: Tensor) -> tuple[Tensor, float]:
+        return self.transport(law, z.reshape(self.shape)), 0.0
+
+
+class _Unconstrained(_Block):
+    def __init__(self, name: str, law: D.Distribution, draws: Tensor) -> None:
+        try:
+            free = self.link(law).inv(draws)
+        except NotImplementedError as error:
+            raise ValueError(
+                f"prior[{name!r}] has support {law.support}, which torch cannot unconstrain. "
+                "Build the parameter from real, positive, bounded or simplex entries."
+            ) from error
+        low, self.centre, high = free.clamp(-1e30, 1e30).quantile(
+            free.new_tensor([0.16, 0.5, 0.84]), dim=0
+        )
+        self.scale = ((high - low) / 2).clamp_min(1e-30)
+        self.size = self.centre.numel()
+
+    @staticmethod
+    def link(law: Any) -> D.Transform:
+        return D.biject_to(
+            getattr(law.support, "base_constraint", law.support)
+            if isinstance(law, D.MixtureSameFamily)
+            else law.support
+        )
+
+    def decode(self, law: Any, z: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        link, free = self.link(law), self.centre + self.scale * z.reshape(self.centre.shape)
+        value = link(free)
+        stretch = link.log_abs_det_jacobian(free, value).sum() + self.scale.log().sum()
+        return value, law.log_prob(value).sum() + stretch
+
+
+class _Finite(_Block):
+    """Reads its value from some digits of the joint state."""
+
+    def __init__(self, name: str, law: D.Distribution, stride: int, like: Tensor) -> None:
+        while isinstance(law, D.Independent):
+            law = law.base_dist
+        if not law.has_enumerate_support:
+            raise ValueError(
+                f"prior[{name!r}] is a {type(law).__name__}, which has no finite list of values. "
+                "Use a Categorical over the values that matter."
+            )
+        self.values = law.enumerate_support(expand=False).reshape(-1, *law.event_shape)
+        self.shape = law.batch_shape
+        self.states = len(self.values) ** self.shape.numel()
+        if stride * self.states > MAX_STATES:
+            raise ValueError(
+                f"prior has over {MAX_STATES:,} joint discrete states, counting {name!r}. "
+                "Use fewer discrete parameters."
+            )
+        self.strides = [stride * len(self.values) ** i for i in range(self.shape.numel())]
+
+    def decode(self, law: Any, z: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        digits = state.long() // torch.tensor(self.strides, device=z.device) % len(self.values)
+        value = self.values[digits].reshape(self.shape + self.values.shape[1:])
+        log_density = law.log_prob(value).sum()
+        return value, log_density
+
+
+def _resolve(name: str, entry: Any, theta: Theta) -> D.Distribution:
+    try:
+        law = entry if isinstance(entry, D.Distribution) else entry(theta)
+    except KeyError as error:
+        raise ValueError(
+            f"prior[{name!r}] reads {error}, but only {list(theta)} come before it. "
+            "List each entry after those that it depends on."
+        ) from error
+    if not isinstance(law, D.Distribution):
+        raise TypeError(f"prior[{name!r}] returned a {type(law).__name__}. Return a Distribution.")
+    return law
+
+
+def _transport(law: Any, constant: bool, like: Tensor) -> Transport | None:
+    """A map that carries a standard normal to `law`, if one is known."""
+    if type(law) is D.Normal:
+        return lambda law, z: law.loc + law.scale * z
+    if type(law) is D.MultivariateNormal:
+        return lambda law, z: law.loc + (law.scale_tril @ z[..., None])[..., 0]
+    if type(law) in (D.HalfNormal, D.HalfCauchy, D.Uniform, D.Exponential, D.Cauchy, D.Laplace):
+        margin = torch.finfo(like.dtype).eps
+        return lambda law, z: law.icdf((torch.erfc(-z / 2**0.5) / 2).clamp(margin, 1 - margin))
+    if isinstance(law, D.Independent | D.TransformedDistribution):
+        base = _transport(law.base_dist, constant, like)
+        steps = getattr(law, "transforms", [])
+        if base is None or not all(t.bijective and t.domain.event_dim == 0 for t in steps):
+            return None
+        return lambda law, z: D.ComposeTransform(getattr(law, "transforms", []))(
+            base(law.base_dist, z)
+        )
+    return _tabulated(law, like) if constant else None
+
+
+def _tabulated(law: Any, like: Tensor) -> Transport | None:
+    """Tables of the quantiles that torch lacks, each in a form that is nearly linear in z."""
+    grid = np.linspace(-REACH, REACH, STEPS + 1)
+    below, above = special.ndtr(grid), special.ndtr(-grid)
+    column = lambda p: p.detach().cpu().double().numpy().reshape(-1, 1)
+    log = lambda x: np.log(np.maximum(x, 1e-150))
+    finish: Transport
+    if isinstance(law, D.Gamma):
+        a = column(law.concentration)
+        table = log(
+            np.where(grid < 0, special.gammaincinv(a, below), special.gammainccinv(a, above))
+        )
+        finish = lambda law, t: t.exp() / law.rate
+    elif type(law) is D.Beta:
+        a, b = column(law.concentration1), column(law.concentration0)
+        table = log(special.betaincinv(a, b, below)) - log(special.betaincinv(b, a, above))
+        finish = lambda law, t: t.sigmoid()
+    elif type(law) is D.StudentT:
+        table = -np.sign(grid) * np.arcsinh(
+            special.stdtrit(column(law.df), special.ndtr(-abs(grid)))
+        )
+        finish = lambda law, t: law.loc + law.scale * t.sinh()
+    else:
+        return None
+    knots = torch.from_numpy(table).to(like)
+    return lambda law, z: finish(law, interpolate(knots, z.flatten()).reshape(z.shape))

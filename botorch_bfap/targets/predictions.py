@@ -1,0 +1,199 @@
+"""Information about outcomes that have not been seen."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from botorch_bfap.base.inputs import as_table, as_tensor
+from botorch_bfap.base.noise import Stream, uniforms
+from botorch_bfap.base.numerics import arange, log_weight, pick, safe_log
+from botorch_bfap.beliefs.root import Nodes, Root
+from botorch_bfap.outcomes.discrete import BernoulliLaw
+from botorch_bfap.partition.batch import Batch, log_likelihood, sound_law
+from botorch_bfap.partition.listing import list_outcomes
+from botorch_bfap.partition.plan import DEFAULT_BUDGET
+from botorch_bfap.priors.chart import Theta
+from botorch_bfap.targets.entropy import continuous_lens, label_lens
+from botorch_bfap.targets.quantities import mean_outcomes, quantity_lens
+from botorch_bfap.targets.target import Belief, Difference, Lens, Target, checked, in_one_group
+
+MAX_TARGETS = 4096
+ACCURACY = (2e-5, 0.004)
+#: Past this many nats about theta, an outcome is too sharp to be told by a list of levels.
+SHARP = 2.5
+
+
+class Predictions(Target):
+    """The weighted mean over targets of I(outcome at the target; batch outcomes).
+
+    Args:
+        target_X: `n x d` rows at which predictions matter.
+        weights: `n` non-negative weights. They are scaled to sum to one.
+        joint: Ask about all of the targets together.
+        latent: Ask about the mean outcome, without its noise.
+    """
+
+    def __init__(
+        self, target_X: Any, *, weights: Any = None, joint: bool = False, latent: bool = False
+    ) -> None:
+        self.target_X = as_table("target_X", target_X, torch.float64, None)
+        self.joint, self.latent, count = joint, latent, len(self.target_X)
+        if not 1 <= count <= MAX_TARGETS:
+            raise ValueError(f"target_X has {count:,} rows. Pass from 1 to {MAX_TARGETS:,}.")
+        if joint and weights is not None:
+            raise ValueError("weights were given with joint=True, which has no terms. Drop one.")
+        given = [1.0] * count if weights is None else weights
+        given = as_tensor("weights", given, torch.float64, self.target_X.device).detach()
+        if given.shape != (count,) or (given < 0).any() or not given.sum() > 0:
+            raise ValueError(
+                f"weights has shape {tuple(given.shape)} for {count} targets. "
+                "Pass one weight a target, none negative and not all zero."
+            )
+        self.weights = given / given.sum()
+
+    def bind(self, root: Root, budget: int) -> Lens | Difference | None:
+        X, weights = self.target_X.to(root.like), self.weights.to(root.like)
+        root.likelihood.describe(X, "target_X")
+        if self.latent:
+            return _latent(root, X, None if self.joint else weights)
+        rows = X[None] if self.joint else X[:, None]
+        batch = Batch(rows, rows.new_ones(rows.shape[:2]))
+        fineness = (budget / DEFAULT_BUDGET) ** 0.2
+        if self.joint and len(X) > 1:
+            channel = _Channel.fitted(root, batch, fineness)
+            return Difference(X) if channel.is_sharp.any() else channel.lens(weights.new_ones(1))
+        channel = _Channel.fitted(root, batch, fineness)
+        sharp = channel.is_sharp
+        if not sharp.any():
+            return channel.lens(weights)
+        lens = _simulated(root, X[sharp], weights[sharp])
+        if sharp.all():
+            return lens
+        return _sum(
+            _Channel.fitted(root, batch[~sharp], fineness).lens(weights[~sharp]), lens, root
+        )
+
+
+@dataclass(frozen=True)
+class _Channel:
+    """The outcomes of T batches, each told by J levels. Each level has a probability under theta.
+
+    Where outcomes cannot be listed, the levels are points of a quadrature rule for the root's
+    predictive law, and a level's probability is the density there times the point's volume.
+    """
+
+    root: Root
+    batch: Batch
+    records: Tensor  # T x J x k x S
+    log_volume: Tensor  # T x J
+    is_sharp: Tensor  # T
+
+    @staticmethod
+    def fitted(root: Root, batch: Batch, fineness: float) -> "_Channel":
+        nodes = root.shared(4096, 0)
+        law, invalid = batch.law(root, nodes)
+        levels, never = law.levels(batch.counts), batch.counts[:, 0] == 0
+        if levels is not None and levels.prod(-1).max() <= (1024 if len(batch) == 1 else 64):
+            return _Channel(root, batch, *list_outcomes(law, batch.counts, levels), never)
+
+        def with_levels(size: int) -> tuple["_Channel", Tensor]:
+            records, mass = _quadrature(root, batch, size)
+            table = log_likelihood(law, invalid, records, batch.counts)
+            log_posterior = table + nodes.weights.log()
+            evidence = log_posterior.logsumexp(-1)
+            divergence = (log_posterior.softmax(-1) * table).sum(-1) - evidence
+            nats = (mass * divergence).sum(-1)
+            return _Channel(root, batch, records, safe_log(mass) - evidence, nats > SHARP), nats
+
+        if batch.X.shape[1] * law.width > 1:
+            channel = with_levels(int(fineness * (1024 if len(batch) == 1 else 256)))[0]
+            return channel if len(batch) == 1 else replace(channel, is_sharp=never)
+        nats = with_levels(12)[1]
+        return with_levels(int(fineness * (8 + 7 * math.exp(min(SHARP, float(nats.max()))))))[0]
+
+    def probabilities(self, theta: Theta) -> Tensor:
+        """`N x T x J`, for `1 x N` parameter values."""
+        X = self.batch.X
+        if type(self.root.likelihood.traits(X)) is BernoulliLaw and X.shape[1] == 1:
+            p = self.root.law(theta, X.transpose(0, 1)).mean[0].nan_to_num(0.5)
+            return torch.stack([1 - p, p], -1)
+        table = log_likelihood(*sound_law(self.root, theta, X), self.records, self.batch.counts)
+        table = (table + log_weight(self.log_volume)[..., None]).permute(2, 0, 1)
+        return (table - table.detach().amax(-1, keepdim=True)).clamp_min(-60).softmax(-1)
+
+    def lens(self, weights: Tensor) -> Lens:
+        nodes, read = self.root.shared(1024, 0), in_one_group(self.probabilities)
+        before = nodes.weights @ read({k: v[None] for k, v in nodes.theta.items()})[0]
+        each = weights.repeat_interleave(self.records.shape[1])
+        return label_lens(read, before, each, ACCURACY, detail=1)
+
+
+def _simulate(root: Root, batch: Batch, theta: Theta) -> tuple[Tensor, Tensor]:
+    """Records and outcomes of T batches, one at each of `1 x n` nodes."""
+    law, _ = sound_law(root, theta, batch.X)
+    count, rows = next(iter(theta.values())).shape[1], batch.X.shape[1]
+    # The columns before these would repeat the pattern of the nodes themselves.
+    skip = min(root.dim + 1, 64)
+    noise = uniforms(count, skip + rows * law.noise_width, 0, Stream.TARGET, root.like)[:, skip:]
+    records = law.simulate(noise.reshape(1, count, rows, -1), batch.counts)
+    return records, law.outcome(records, batch.counts)
+
+
+def _quadrature(root: Root, batch: Batch, size: int) -> tuple[Tensor, Tensor]:
+    """`T x J` records and masses: quantiles of a single outcome, or else quasi-random draws."""
+    single = batch.X.shape[1] * root.likelihood.traits(batch.X).width == 1
+    count = max(256, min(8192, 2**20 // len(batch))) if single else size
+    nodes: Nodes = root.draw(uniforms(count, root.dim + 1, 0, Stream.TARGET, root.like))
+    records, outcomes = _simulate(root, batch, {k: v[None] for k, v in nodes.theta.items()})
+    if not single:
+        return records, nodes.weights.expand(len(batch), -1)
+    grid = (arange(size, root.like) - (size - 1) / 2) * (7.6 / size)
+    order = outcomes[..., 0].argsort(-1)
+    levels = torch.special.ndtr(grid).expand(len(batch), -1)
+    index = order.gather(1, pick(nodes.weights[order], levels))
+    batches = torch.arange(len(batch), device=index.device)[:, None]
+    return records[batches, index], (-grid.square() / 2).softmax(0).expand(len(batch), -1)
+
+
+def _simulated(root: Root, X: Tensor, weights: Tensor) -> Lens:
+    """Treat sharp outcomes as continuous quantities, by giving each node a draw of their noise."""
+    batch = Batch(X[None], X.new_ones(1, len(X)))
+    read = in_one_group(lambda theta: _simulate(root, batch, theta)[1])
+    read, values = checked("The outcome at target_X", read, root)
+    return continuous_lens(read, values, root.reference.weights, weights)
+
+
+def _latent(root: Root, X: Tensor, weights: Tensor | None) -> Lens | None:
+    read, values = checked("The mean outcome at target_X", mean_outcomes(root, X), root)
+    if weights is None or values.shape[1] == 1:
+        return quantity_lens(read, values, root, None)
+    if values.shape[1] > len(X):
+        raise ValueError(
+            "latent=True needs one outcome a row, but the likelihood has several. "
+            "Use joint=True, or write the means as a Quantity."
+        )
+    # A mean that theta does not move carries no information, and has no density.
+    (moving,) = (values.amax(0) > values.amin(0)).nonzero(as_tuple=True)
+    if not len(moving):
+        return quantity_lens(read, values, root, None)
+    own = lambda theta: read(theta)[..., moving]
+    return continuous_lens(own, values[:, moving], root.reference.weights, weights[moving])
+
+
+def _sum(first: Lens, second: Lens, root: Root) -> Lens:
+    width = first.read({k: v[None, None] for k, v in root.likelihood.typical.items()}).shape[-1]
+    left, right = (lambda v: v[..., :width]), (lambda v: v[..., width:])
+
+    def side(belief: Belief, cut: Callable[[Tensor], Tensor]) -> Belief:
+        return Belief([(weights, cut(values)) for weights, values in belief.parts])
+
+    return replace(
+        second,
+        read=lambda theta: torch.cat([first.read(theta), second.read(theta)], -1),
+        score=lambda belief: first.score(side(belief, left)) + second.score(side(belief, right)),
+        controls=lambda v: torch.cat([first.controls(left(v)), second.controls(right(v))], -1),  # type: ignore[misc]
+    )

@@ -1,0 +1,218 @@
+"""Targets that are functions of the parameters."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from scipy import linalg
+from torch import Tensor
+from torch.func import vmap
+
+from botorch_bfap.base.inputs import as_table
+from botorch_bfap.base.numerics import eye, in_blocks, safe_log
+from botorch_bfap.base.scope import Scope
+from botorch_bfap.beliefs.root import Root
+from botorch_bfap.priors.chart import Theta
+from botorch_bfap.targets.entropy import continuous_lens, label_lens
+from botorch_bfap.targets.target import Belief, Lens, Read, Target, checked, in_one_group, vectorise
+
+MAX_LABELS = 1024
+
+
+class Quantity(Target):
+    """MI about `fn(theta)`, everything else being nuisance.
+
+    Args:
+        fn: Maps one parameter value to a number, a vector or a label.
+        discrete: Whether the result is a label. By default it is if it takes few distinct values.
+    """
+
+    def __init__(self, fn: Callable[[Theta], Any], *, discrete: bool | None = None) -> None:
+        self.fn, self.discrete = _function("fn", fn), discrete
+
+    def bind(self, root: Root, budget: int) -> Lens | None:
+        read, values, _ = vectorise("Quantity's fn", self.fn, root)
+        return quantity_lens(read, values, root, self.discrete)
+
+
+class MaxValue(Target):
+    """MI about the best mean outcome among `n x d` points."""
+
+    def __init__(self, points: Any, *, maximize: bool = True) -> None:
+        self.points, self.maximize = as_table("points", points, torch.float64, None), maximize
+
+    def bind(self, root: Root, budget: int) -> Lens | None:
+        points = self.points.to(root.like)
+        if root.likelihood.traits(points).width > 1:
+            raise ValueError(
+                "MaxValue needs one outcome a row, but the likelihood has several. "
+                "Write the best value as a Quantity."
+            )
+        means = mean_outcomes(root, points)
+        best = lambda theta: (means(theta) * (1 if self.maximize else -1)).amax(-1, keepdim=True)
+        return quantity_lens(*checked("The mean outcome at points", best, root), root, None)
+
+
+class Decision(Target):
+    """The expected value of sample information: E max_a E[u(a) | y] - max_a E[u(a)].
+
+    Args:
+        utility: Maps one parameter value to one value per action. The gain is in those units.
+    """
+
+    def __init__(self, utility: Callable[[Theta], Any]) -> None:
+        self.utility = _function("utility", utility)
+
+    def bind(self, root: Root, budget: int) -> Lens:
+        read, values, _ = vectorise("utility", self.utility, root)
+        if values.shape[1] < 2:
+            raise ValueError("utility returned one value. Return one for each of several actions.")
+        incumbent = int((root.reference.weights @ values).argmax())
+        # Only advantages over today's choice matter, and they vary far less than utilities.
+        advantage = lambda u: u - u[..., incumbent, None]
+        regret = (root.reference.weights @ advantage(values).amax(-1)).clamp_min(1e-300)
+        rivals = (root.reference.weights @ advantage(values).relu()).argsort(descending=True)[:3]
+
+        def controls(u: Tensor) -> Tensor:
+            own = u[..., rivals[: values.shape[1] - 1]]
+            return torch.cat([u.amax(-1, keepdim=True), own, own[..., :1].square()], -1)
+
+        score = lambda belief: belief.mean().amax(-1)
+        return Lens(
+            lambda theta: advantage(read(theta)), score, controls, (1e-4 * float(regret), 0.005)
+        )
+
+
+class Similarity(Target):
+    """The expected drop in H = -E log E' kernel(z, z'), for z = fn(theta). It can be negative.
+
+    Args:
+        fn: Maps one parameter value to a number, a vector or a label.
+        kernel: Maps one pair of those to a similarity in [0, 1], which is 1 for equal values.
+    """
+
+    def __init__(self, fn: Callable[[Theta], Any], kernel: Callable[[Any, Any], Any]) -> None:
+        self.fn, self.kernel = _function("fn", fn), _function("kernel", kernel)
+
+    def bind(self, root: Root, budget: int) -> Lens:
+        read, values, example = vectorise("Similarity's fn", self.fn, root)
+        pairs = self._pairs(root, example)
+        labels = _labels(values, root, None)
+        sample = values[None, :64] if labels is None else labels[None]
+        table = pairs(sample, sample)[0]
+        if not ((table >= 0) & (table <= 1 + 1e-6)).all() or (table.diagonal() < 1 - 1e-6).any():
+            raise ValueError(
+                f"kernel ranges from {float(table.min()):g} to {float(table.max()):g}, and down to "
+                f"{float(table.diagonal().min()):g} for equal values. Keep it in [0, 1], with "
+                "kernel(z, z) = 1."
+            )
+        if labels is None:
+            return self._continuous(read, pairs, root)
+        before = root.reference.weights @ _one_hot(values, labels)
+        score = lambda belief: (belief.mean() * safe_log(belief.mean() @ table.T)).sum(-1)
+        controls = lambda p: (p @ safe_log(before @ table.T))[..., None]
+        return Lens(lambda theta: _one_hot(read(theta), labels), score, controls)
+
+    def _pairs(self, root: Root, example: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+        """The kernel between `G x n x F` and `G x m x F` values, as `G x n x m`."""
+        scope = Scope("kernel", root.like)
+        dtype = root.like.dtype if example.is_floating_point() else example.dtype
+        restore = lambda z: z.reshape(example.shape).to(dtype)
+        one = lambda a, b: (a.new_zeros(()) + self.kernel(restore(a), restore(b))).reshape(())
+        grid = lambda a, b: vmap(lambda row: scope.map(one, row, b, in_dims=(None, 0)))(a)
+
+        def pairs(a: Tensor, b: Tensor) -> Tensor:
+            if len(b) == 1:
+                return grid(a.flatten(0, 1), b[0]).unflatten(0, a.shape[:2])
+            return vmap(grid)(a.expand(len(b), -1, -1), b)
+
+        return pairs
+
+    def _continuous(self, read: Read, pairs: Callable, root: Root) -> Lens:
+        def nearness(values: Tensor, weights: Tensor, others: Tensor) -> Tensor:
+            """E' kernel under one part of a belief, at `G x n x F` values, as `P x n`."""
+            regions = weights.shape[0] * weights.shape[1]
+
+            def block(own: Tensor) -> Tensor:
+                table = pairs(own, others)
+                return (weights.reshape(len(table), -1, others.shape[1]) @ table.mT).flatten(0, 1)
+
+            cost = max(len(values), len(others)) * others.shape[1] + regions
+            return in_blocks(block, values, cost, dim=1)
+
+        def score(belief: Belief) -> Tensor:
+            total = root.like.new_zeros(())
+            for weights, values in belief.parts:
+                near = torch.stack([nearness(values, *part) for part in belief.parts]).sum(0)
+                total = total + (weights.flatten(0, 1) * safe_log(near)).sum(-1)
+            return total
+
+        anchors = read({k: v[None] for k, v in root.sample(32, 0).theta.items()})
+        controls = lambda v: (pairs(v, anchors).mean(-1, keepdim=True) + 0.02).log()
+        return Lens(read, score, controls, is_cheap=False, finer=2)
+
+
+def mean_outcomes(root: Root, X: Tensor) -> Read:
+    """The mean outcomes at `n x d` rows, side by side."""
+    return in_one_group(lambda theta: root.law(theta, X[None]).mean)
+
+
+def quantity_lens(read: Read, values: Tensor, root: Root, discrete: bool | None) -> Lens | None:
+    """MI about a function of theta, given its `n x F` values at the reference nodes."""
+    mass, labels = root.reference.weights, _labels(values, root, discrete)
+    if labels is not None:
+        before = mass @ _one_hot(values, labels)
+        one_hot = lambda theta: _one_hot(read(theta), labels)
+        return label_lens(one_hot, before, torch.ones_like(before), (0.003, 0.006), detail=4)
+    if values.shape[1] == 1:
+        return continuous_lens(read, values, mass)
+    kept = _independent(read, values, root)
+    if len(kept) == root.dim < values.shape[1]:
+        return None
+    return continuous_lens(lambda theta: read(theta)[..., kept], values[:, kept], mass)
+
+
+def _independent(read: Read, values: Tensor, root: Root) -> list[int]:
+    """Columns that determine the rest. A density needs as many as the quantity has dimensions."""
+    nudge = torch.finfo(values.dtype).eps ** 0.3
+    z = root.sample(16, 0).z[:, None]
+    steps = nudge * eye(root.dim, z)
+    jacobian = read(root.theta(z + steps)) - read(root.theta(z - steps))
+    jacobian = jacobian / jacobian.norm(dim=1, keepdim=True).clamp_min(1e-300)
+    rank = torch.linalg.matrix_rank(jacobian, rtol=nudge)
+    order = linalg.qr(jacobian[rank.argmax()].cpu().numpy(), mode="r", pivoting=True)[1]
+    # A label beside continuous numbers has no slope, and yet is not determined by them.
+    flat = [
+        j for j in range(values.shape[1]) if not jacobian[..., j].any() and values[:, j].std() > 0
+    ]
+    return sorted({*order[: max(1, int(rank.max()))].tolist(), *flat})
+
+
+def _labels(values: Tensor, root: Root, discrete: bool | None) -> Tensor | None:
+    """The distinct rows of `values`, if they are labels."""
+    if discrete is False and not root.is_finite:
+        return None
+    few = MAX_LABELS if discrete or root.is_finite else MAX_LABELS // 4
+    labels = values.unique(dim=0) if len(values[:, 0].unique()) <= few else values
+    if len(labels) <= few:
+        # A clamped quantity is mostly one value, with a scatter of values that each occur once.
+        singles = int((_one_hot(values, labels).sum(0) == 1).sum())
+        return labels if discrete or root.is_finite or singles <= max(8, len(labels) // 2) else None
+    if discrete or root.is_finite:
+        raise ValueError(
+            f"fn takes over {MAX_LABELS} distinct values, too many for a label. "
+            "Group them, or leave a continuous quantity with discrete=False."
+        )
+    return None
+
+
+def _one_hot(values: Tensor, labels: Tensor) -> Tensor:
+    """Indicators of the nearest label, so that a label too rare to have been seen has a place."""
+    gaps = (values[..., None, :] - labels).abs().sum(-1)
+    return values.new_zeros(gaps.shape).scatter_(-1, gaps.argmin(-1, keepdim=True), 1.0)
+
+
+def _function(name: str, fn: Any) -> Any:
+    if not callable(fn):
+        raise TypeError(f"{name} is a {type(fn).__name__}. Pass a function.")
+    return fn
