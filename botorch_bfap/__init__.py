@@ -1,5 +1,6 @@
 """Batch mutual information by best-first adaptive partitioning."""
 
+from botorch_bfap.acquisition import constructor  # noqa: F401  (registers itself with BoTorch)
 from botorch_bfap.acquisition.information_gain import information_gain, qBFAPInformationGain
 from botorch_bfap.acquisition.model import ParametricModel
 from botorch_bfap.base.errors import UnresolvedError

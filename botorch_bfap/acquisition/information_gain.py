@@ -1,32 +1,47 @@
 """Batch information gain, as a BoTorch acquisition function and as one call."""
 
+import math
 from typing import Any
 
 import torch
 from botorch.acquisition import AcquisitionFunction
+from botorch.acquisition.objective import PosteriorTransform
 from botorch.models.model import Model
 from torch import Tensor
 
+from botorch_bfap.acquisition.dispatch import Subject
 from botorch_bfap.acquisition.model import ParametricModel
 from botorch_bfap.base.inputs import as_counts, as_table, as_whole, result_dtype
 from botorch_bfap.estimation.estimate import Estimate, Question
-from botorch_bfap.estimation.estimator import Engine, build_engine
+from botorch_bfap.estimation.estimator import Engine
+from botorch_bfap.gp.process import Noise
 from botorch_bfap.partition.batch import Batch
 from botorch_bfap.partition.plan import DEFAULT_BUDGET, MAX_BUDGET
 from botorch_bfap.priors.spec import ModelSpec
 from botorch_bfap.targets.target import Target
 
+#: Around this gain, `log=True` levels off, so that zero and negative gains stay finite.
+LOG_FLOOR = 1e-20
+
 
 class qBFAPInformationGain(AcquisitionFunction):
     """The mutual information between a batch's outcomes and a target, in nats.
 
+    The default target only explores. To find an optimum, pass `target=MaxValue(points)`.
+
     Args:
-        model: A `ParametricModel`.
-        target: What to learn about. By default, all of the parameters.
+        model: A `ParametricModel`, an exact or variational GP, an ensemble, or a list of these.
+        target: What to learn about. By default, all of the parameters, or the latent function.
         budget: The most region updates to spend on a batch.
         X_pending: `p x d` rows that are chosen but not yet observed.
         pending_counts: Replicates of each pending row. Rows added later count once.
         incremental: Give the gain beyond the pending rows, not the joint gain with them.
+        log: Make `forward` return the gain's logarithm. Gradient optimizers stop at an absolute
+            tolerance, and so need this where gains are below about 1e-4.
+        observation_noise: For Gaussian models, the noise variance of a new outcome in the units
+            of y: a number, one for each output, or a function of `n x d` rows.
+        posterior_transform: A `ScalarizedPosteriorTransform`. Its weighted sum of the outputs is
+            then all that is observed and learnt about.
         seed: Seeds the private random numbers. The same seed gives the same value.
     """
 
@@ -39,23 +54,21 @@ class qBFAPInformationGain(AcquisitionFunction):
         X_pending: Any = None,
         pending_counts: Any = None,
         incremental: bool = False,
+        log: bool = False,
+        observation_noise: Noise | None = None,
+        posterior_transform: PosteriorTransform | None = None,
         seed: int = 0,
     ) -> None:
-        if not isinstance(model, ParametricModel):
-            raise TypeError(f"model is a {type(model).__name__}. Pass a ParametricModel.")
-        if not (target is None or isinstance(target, Target)):
-            raise TypeError(
-                f"target is a {type(target).__name__}. Pass Predictions(target_X), Quantity(fn) "
-                "or another Target."
-            )
+        subject = Subject(model, observation_noise, posterior_transform)
         super().__init__(model)
+        self._subject, self._log = subject, log
         self.target, self.incremental = target, incremental
         self.budget = as_whole("budget", budget, 1, MAX_BUDGET)
         self.seed = as_whole("seed", seed, 0, 2**61)
-        self._built: tuple[tuple[Any, ...], Engine] | None = None
+        self._built: tuple[tuple[Any, ...], Engine | None] = (), None
         self._counted: Batch | None = None
         self.set_X_pending(X_pending, pending_counts)
-        self._engine()
+        self._current()
 
     @property
     def X_pending(self) -> Tensor | None:
@@ -72,7 +85,7 @@ class qBFAPInformationGain(AcquisitionFunction):
 
         Counts stay with their rows: optimizers add, drop and reorder pending rows without them.
         """
-        rows = None if X_pending is None else self.model.rows(X_pending, "X_pending")
+        rows = None if X_pending is None else self._subject.rows(X_pending, "X_pending")
         if counts is not None:
             if rows is None:
                 raise ValueError("pending_counts was given without X_pending. Pass both.")
@@ -86,7 +99,7 @@ class qBFAPInformationGain(AcquisitionFunction):
     def _pending(self) -> Batch | None:
         if self.X_pending is None or not len(self.X_pending):
             return None
-        X = self.model.rows(self.X_pending, "X_pending")
+        X = self._subject.rows(self.X_pending, "X_pending")
         counts = X.new_ones(len(X))
         if self._counted is not None:
             # The i-th copy of a row takes the count of its i-th copy among the counted rows.
@@ -97,13 +110,22 @@ class qBFAPInformationGain(AcquisitionFunction):
         return Batch(X[None], counts[None])
 
     def _engine(self) -> Engine:
-        key = (self.model.root, self.target, self.budget, self.seed)
-        if self._built is None or self._built[0] != key:
-            self._built = key, build_engine(*key)
+        engine = self._current()
+        assert engine is not None
+        return engine
+
+    def _current(self) -> Engine | None:
+        """The engine, which is rebuilt when the model or a setting has changed."""
+        if self._subject.model is not self.model:
+            self._subject = Subject(self.model, self._subject.noise, self._subject.transform)
+        settings = self.target, self.budget, self.seed
+        key = (self._subject, self._subject.state, *settings)
+        if self._built[1] is None or self._built[0] != key:
+            self._built = key, self._subject.engine(*settings)
         return self._built[1]
 
     def _question(self, X: Any, counts: Any) -> Question:
-        rows = self.model.rows(X)
+        rows = self._subject.rows(X)
         if not rows.numel():
             raise ValueError(f"X has shape {tuple(rows.shape)}: the batch is empty. Pass a row.")
         counts = as_counts("counts", counts, rows)
@@ -124,6 +146,8 @@ class qBFAPInformationGain(AcquisitionFunction):
         asked = self._question(X, counts)
         tally = asked.engine.tally(asked.batch, asked.pending, incremental=self.incremental)
         value = tally.value.reshape(asked.shape or (1,))
+        if self._log:
+            value = torch.asinh(value / (2 * LOG_FLOOR)) + math.log(LOG_FLOOR)
         return value.to(X.device if isinstance(X, Tensor) else value.device, asked.dtype)
 
     def estimate(self, X: Any, *, counts: Any = None, tolerance: float | None = None) -> Estimate:
@@ -163,10 +187,18 @@ def information_gain(
             f"observed is a {type(observed).__name__}. Pass (train_X, train_Y) or None."
         )
     if isinstance(spec, Model):
-        model = spec if observed is None else spec.condition_on_observations(*observed)
+        model = spec if observed is None else _conditioned(spec, *observed)
     else:
         device = X.device if isinstance(X, Tensor) else None
         model = ParametricModel(spec, *(observed or ()), device=device)
     acqf = qBFAPInformationGain(model, target=target, budget=budget, seed=seed)
     asked = acqf._question(X, counts)
     return asked.engine.tally(asked.batch, None).value.reshape(asked.shape).to(asked.dtype)
+
+
+def _conditioned(model: Model, X: Any, Y: Any) -> Model:
+    if isinstance(model, ParametricModel):
+        return model.condition_on_observations(X, Y)
+    # The check of the rows also makes the first prediction, which an exact GP insists on.
+    rows = Subject(model).rows(X, "train_X")
+    return model.condition_on_observations(rows, as_table("train_Y", Y, rows.dtype, rows.device))

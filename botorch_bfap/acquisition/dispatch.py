@@ -1,0 +1,176 @@
+"""Connect any supported model to an engine."""
+
+from dataclasses import dataclass, field
+from itertools import accumulate, chain
+from typing import Any
+
+import torch
+from botorch.acquisition.objective import PosteriorTransform, ScalarizedPosteriorTransform
+from botorch.exceptions import BotorchError
+from botorch.models.model import Model, ModelList
+from torch import Tensor
+
+from botorch_bfap.acquisition.model import ParametricModel
+from botorch_bfap.base.inputs import as_rows
+from botorch_bfap.estimation.estimator import Engine, build_engine
+from botorch_bfap.estimation.tally import Tally
+from botorch_bfap.gp import models
+from botorch_bfap.gp.engine import added
+from botorch_bfap.gp.process import Noise, noise_variances
+from botorch_bfap.partition.batch import Batch
+from botorch_bfap.targets.predictions import Predictions
+from botorch_bfap.targets.quantities import MaxValue
+from botorch_bfap.targets.target import Target
+
+
+@dataclass(eq=False)
+class Subject:
+    """A model with its options: it checks rows, and builds the engine that scores them."""
+
+    model: Model
+    noise: Noise | None = None
+    transform: PosteriorTransform | None = None
+    #: One row of each width that the model has accepted.
+    _probes: dict[int, Tensor] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, Model):
+            raise TypeError(f"model is a {type(self.model).__name__}. {models.SUPPORTED}")
+        if not isinstance(self.transform, ScalarizedPosteriorTransform | None):
+            raise TypeError(
+                f"posterior_transform is a {type(self.transform).__name__}. "
+                "Pass a ScalarizedPosteriorTransform, or None."
+            )
+        weights = None if self.transform is None else self.transform.weights
+        if weights is not None and (len(weights) != self.model.num_outputs or not weights.any()):
+            raise ValueError(
+                f"posterior_transform has weights {weights.tolist()}, and model has "
+                f"{self.model.num_outputs} outputs. Pass one weight an output, not all zero."
+            )
+        # Scaling a lone output changes no information, though its sign says which way is up.
+        self.mixing = weights if weights is not None and len(weights) > 1 else None
+        self.is_flipped = weights is not None and len(weights) == 1 and bool(weights < 0)
+        self.parts: list[Subject] = []
+        if isinstance(self.model, ModelList) and self.mixing is None:
+            self.parts = [Subject(*pair) for pair in zip(self.model.models, self._part_noises())]
+        elif not isinstance(self.model, ParametricModel):
+            models.check(self.model, self.noise, self.mixing)
+        elif self.noise is not None or self.mixing is not None:
+            name = "posterior_transform" if self.noise is None else "observation_noise"
+            raise ValueError(
+                f"{name} was given for a ParametricModel. Write it into the likelihood instead."
+            )
+
+    def _part_noises(self) -> list[Noise | None]:
+        sizes, noise = [part.num_outputs for part in self.model.models], self.noise
+        if noise is None:
+            return [None] * len(sizes)
+        columns = [slice(end - size, end) for size, end in zip(sizes, accumulate(sizes))]
+        return [lambda X, own=own: noise_variances(noise, X, sum(sizes))[:, own] for own in columns]
+
+    @property
+    def like(self) -> Tensor:
+        """An empty tensor of the model's dtype, on its device."""
+        if isinstance(self.model, ParametricModel):
+            return self.model.like
+        own = (
+            t for t in chain(self.model.parameters(), self.model.buffers()) if t.is_floating_point()
+        )
+        return next(own, torch.empty(0, dtype=torch.float64, device="cpu")).new_empty(0)
+
+    @property
+    def state(self) -> Any:
+        """Something that changes when the model is refitted, moved or cast."""
+        if isinstance(self.model, ParametricModel):
+            return self.model.root
+        if self.parts:
+            return [part.state for part in self.parts]
+        sums = [parameter.detach().sum() for parameter in self.model.parameters()]
+        data = [getattr(part, "train_targets", None) for part in self.model.modules()]
+        sums += [targets.sum() for targets in data if isinstance(targets, Tensor)]
+        return self.like.dtype, self.like.device, [total.item() for total in sums]
+
+    def rows(self, X: Any, name: str = "X") -> Tensor:
+        """Check rows against the model, and cast them for it."""
+        if isinstance(self.model, ParametricModel):
+            return self.model.rows(X, name)
+        if self.parts:
+            return [part.rows(X, name) for part in self.parts][0]  # noqa: RUF015
+        X = as_rows(name, X, self.like.dtype, self.like.device)
+        if X.numel() and X.shape[-1] not in self._probes:
+            with torch.inference_mode(False), torch.no_grad():
+                probe = X.detach().reshape(-1, X.shape[-1])[:1].clone()
+                try:
+                    self.model.posterior(probe)
+                except (RuntimeError, IndexError, BotorchError) as error:
+                    raise ValueError(
+                        f"model failed on {name}, whose rows have width {X.shape[-1]}: {error} "
+                        "Pass rows as wide as the training inputs."
+                    ) from error
+            self._probes[X.shape[-1]] = probe
+        return X
+
+    def check(self, target: Target | None) -> None:
+        """Refuse a target that does not apply to the model."""
+        if not (target is None or isinstance(target, Target)):
+            raise TypeError(
+                f"target is a {type(target).__name__}. Pass Predictions(target_X), Quantity(fn) "
+                "or another Target."
+            )
+        if isinstance(self.model, ParametricModel) or target is None:
+            return
+        if isinstance(target, Predictions):
+            self.rows(target.target_X, "target_X")
+        elif isinstance(target, MaxValue):
+            if self.mixing is None and self.model.num_outputs > 1:
+                raise ValueError(
+                    f"MaxValue needs one output, but model has {self.model.num_outputs}. "
+                    "Pass a ScalarizedPosteriorTransform as posterior_transform."
+                )
+            self.rows(target.points, "points")
+        elif len(self.parts) != 1:
+            raise TypeError(
+                f"target is a {type(target).__name__}, a function of parameters, and model is a "
+                f"{type(self.model).__name__}. Pass Predictions, MaxValue or None, or use a "
+                "ParametricModel."
+            )
+        else:
+            self.parts[0].check(target)
+
+    def engine(self, target: Target | None, budget: int, seed: int) -> Engine | None:
+        """The engine, or None while no rows have shown how to call the model."""
+        self.check(target)
+        if isinstance(target, MaxValue) and self.is_flipped:
+            target = MaxValue(target.points, maximize=not target.maximize)
+        if isinstance(self.model, ParametricModel):
+            return build_engine(self.model.root, target, budget, seed)
+        if self.parts:
+            each = [part.engine(target, budget, seed) for part in self.parts]
+            known = [engine for engine in each if engine]
+            return _Independent(known, [part.like for part in self.parts]) if all(each) else None
+        if not self._probes:
+            return None
+        probe = next(iter(self._probes.values())).to(self.like)
+        return models.engine(self.model, probe, target, self.noise, self.mixing, budget, seed)
+
+
+@dataclass(frozen=True)
+class _Independent:
+    """Independent models, whose gains add up."""
+
+    engines: list[Engine]
+    likes: list[Tensor]
+
+    def rebuilt(self, budget: int, seed: int) -> "_Independent":
+        return _Independent([engine.rebuilt(budget, seed) for engine in self.engines], self.likes)
+
+    def tally(self, batch: Batch, pending: Batch | None, **options: Any) -> Tally:
+        tallies = []
+        for engine, like in zip(self.engines, self.likes):
+            if (like.dtype, like.device) != (batch.X.dtype, batch.X.device):
+                raise ValueError(
+                    f"model mixes {like.dtype} on {like.device} with {batch.X.dtype} on "
+                    f"{batch.X.device}. Call model.to(...) to bring its members together."
+                )
+            tallies.append((1.0, engine.tally(batch, pending, **options)))
+        return added(*tallies)

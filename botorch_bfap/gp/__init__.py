@@ -1,0 +1,1 @@
+"""Gains for BoTorch's own models: Gaussian processes, and ensembles."""

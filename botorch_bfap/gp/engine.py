@@ -1,0 +1,122 @@
+"""What the engines for BoTorch's models share: the target's rows, and the pending ones."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Generic, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from botorch_bfap.base.errors import UnresolvedError
+from botorch_bfap.estimation.estimator import _repeated, _same
+from botorch_bfap.estimation.tally import Tally, combine
+from botorch_bfap.gp.process import Moments, Process
+from botorch_bfap.partition.batch import Batch
+from botorch_bfap.targets.predictions import Predictions
+from botorch_bfap.targets.quantities import MaxValue
+
+State = TypeVar("State")
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of `Engine.tally`."""
+
+    incremental: bool
+    audit: bool
+    tolerance: float | None
+
+
+@dataclass(frozen=True)
+class Pending:
+    """The pending rows as one batch, if there are any."""
+
+    #: The pending rows, and then the target's anchors.
+    anchors: Tensor | None
+    moments: Moments | None
+    counts: Tensor | None
+
+    def before(self, moments: Moments, counts: Tensor) -> tuple[Moments, Tensor]:
+        """The moments and counts of batches with the pending rows put first."""
+        if self.moments is None or self.counts is None:
+            return moments, counts
+        return moments.after(self.moments), torch.cat(
+            [self.counts.expand(len(counts), -1), counts], 1
+        )
+
+
+class ProcessEngine(ABC, Generic[State]):
+    """An `Engine` that prepares a state from the pending rows, and keeps it while they stay."""
+
+    def __init__(
+        self, process: Process, target: Predictions | MaxValue | None, budget: int, seed: int
+    ) -> None:
+        self.process, self.target, self.budget, self.seed = process, target, budget, seed
+        self._prepared: tuple[Batch | None, State] | None = None
+        with torch.inference_mode(False), torch.no_grad():
+            #: The rows whose covariance with a batch the target needs.
+            self.anchors = self._bind()
+
+    def rebuilt(self, budget: int, seed: int) -> Self:
+        return type(self)(self.process, self.target, budget, seed)
+
+    @abstractmethod
+    def _bind(self) -> Tensor | None:
+        """Do the work that depends on the target alone, and return its anchors."""
+
+    @abstractmethod
+    def _prepare(self, pending: Batch | None) -> State:
+        """Do the work that does not depend on the batch."""
+
+    @abstractmethod
+    def _tally(self, batch: Batch, state: State, request: Request) -> Tally:
+        """Score the batches."""
+
+    def tally(
+        self,
+        batch: Batch,
+        pending: Batch | None,
+        *,
+        incremental: bool = False,
+        audit: bool = False,
+        tolerance: float | None = None,
+    ) -> Tally:
+        # A graph to the model's own parameters would hold every block in memory, and a cache
+        # that GPyTorch builds in inference mode breaks all later gradients.
+        differentiate = torch.is_grad_enabled() and batch.X.requires_grad
+        with torch.inference_mode(False), torch.set_grad_enabled(differentiate):
+            if self._prepared is None or not _same(self._prepared[0], pending):
+                with torch.no_grad():
+                    own = pending and Batch(pending.X.clone(), pending.counts.clone())
+                    self._prepared = own, self._prepare(own)
+            batch = Batch(batch.X.clone(), batch.counts.clone())
+            tally = self._tally(batch, self._prepared[1], Request(incremental, audit, tolerance))
+        if not tally.value.isfinite().all():
+            raise UnresolvedError(
+                "The gain is not finite: the model's covariance is invalid, or its noise is lost "
+                "in rounding. Refit the model, use float64, or pass a larger observation_noise."
+            )
+        return tally
+
+    def _with_anchors(self, pending: Batch | None) -> Pending:
+        if pending is None:
+            return Pending(self.anchors, None, None)
+        anchors = pending.X[0] if self.anchors is None else torch.cat([pending.X[0], self.anchors])
+        return Pending(anchors, self.process.at(pending.X, self.anchors), pending.counts)
+
+
+def concatenated(tallies: list[Tally]) -> Tally:
+    """One tally for the batches of several, in order."""
+    if len(tallies) == 1:
+        return tallies[0]
+    sizes = [len(tally.value) for tally in tallies]
+    indices = torch.arange(sum(sizes), device=tallies[0].value.device).split(sizes)
+    return combine(sum(sizes), [(index, 1.0, tally) for index, tally in zip(indices, tallies)])
+
+
+def added(*terms: tuple[float, Tally]) -> Tally:
+    """A weighted sum of tallies. One for a lone batch counts for every batch of the first."""
+    size = len(terms[0][1].value)
+    everyone = torch.arange(size, device=terms[0][1].value.device)
+    spread = lambda tally: tally if len(tally.value) == size else _repeated(tally, size)
+    return combine(size, [(everyone, weight, spread(tally)) for weight, tally in terms])

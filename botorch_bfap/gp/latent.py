@@ -1,0 +1,207 @@
+"""The engines for GPs with a non-Gaussian likelihood.
+
+With theta ~ N(0, I) the whitened latent values at the pending rows and the batch, a row's latent
+value is mean + loadings . theta. That is a parametric model whose rows are (mean, loadings), and
+the partition engine scores it as it does any other.
+"""
+
+import copy
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+from gpytorch.likelihoods import BernoulliLikelihood
+from torch import Tensor
+from torch.distributions import Bernoulli, Distribution, Normal
+from torch.nn.functional import pad
+
+from botorch_bfap.base.numerics import cholesky, invert_lower
+from botorch_bfap.beliefs.root import Nodes, Root, update
+from botorch_bfap.estimation.estimator import Engine, build_engine
+from botorch_bfap.estimation.scorer import Scorer, _Before
+from botorch_bfap.estimation.tally import Tally
+from botorch_bfap.estimation.whole import Whole
+from botorch_bfap.gp.channels import CumulantChannel, ProbitChannel
+from botorch_bfap.gp.engine import Pending, ProcessEngine, Request, State, added, concatenated
+from botorch_bfap.gp.maximum import Paths, highest_after
+from botorch_bfap.gp.process import Moments
+from botorch_bfap.partition.batch import Batch
+from botorch_bfap.partition.plan import Plan
+from botorch_bfap.priors.chart import Theta
+from botorch_bfap.priors.spec import ModelSpec
+from botorch_bfap.targets.predictions import Predictions
+from botorch_bfap.targets.quantities import MaxValue, Quantity
+from botorch_bfap.targets.target import Lens, Target
+
+MAX_ROWS = 128
+#: A joint density of more latent targets than this is beyond the nodes.
+MAX_JOINT_LATENT = 8
+
+
+class Whitened:
+    """A GPyTorch likelihood as a parametric model of any dimension."""
+
+    def __init__(self, likelihood: torch.nn.Module, like: Tensor) -> None:
+        self.likelihood, self.like = copy.deepcopy(likelihood).requires_grad_(False), like
+        self.is_probit = type(likelihood) is BernoulliLikelihood
+        self._roots: dict[int, Root] = {}
+
+    def _outcome(self, theta: Theta, rows: Tensor) -> Distribution:
+        f = rows[:, 0] + rows[:, 1:] @ theta["z"]
+        if not self.is_probit:
+            return self.likelihood.forward(f)
+        # Logits keep the tails that GPyTorch's probabilities round to 0 and 1.
+        f = f.clamp(-12, 12) * 0.5**0.5
+        return Bernoulli(logits=torch.erfc(-f).log() - torch.erfc(f).log())
+
+    def root(self, dim: int) -> Root:
+        if dim > MAX_ROWS:
+            raise ValueError(
+                f"X, X_pending and any joint targets have {dim} rows in all, and the limit for a "
+                f"non-Gaussian GP is {MAX_ROWS}. Pass fewer, and merge equal rows with counts."
+            )
+        if dim not in self._roots:
+            # A greedy search moves on by one row a step, and never comes back.
+            self._roots = {d: root for d, root in self._roots.items() if abs(d - dim) < 3}
+            spec = ModelSpec({"z": Normal(self.like.new_zeros(dim), 1.0)}, self._outcome)
+            self._roots[dim] = update(spec, None, self.like)
+        return self._roots[dim]
+
+
+def whitened_rows(own: Moments, earlier: Tensor | None = None) -> Tensor:
+    """`B x q` rows of mean and loadings: on anchors with this Cholesky factor, then their own."""
+    mean, covariance = own.mean[0, ..., None], own.covariance[0]
+    # Repeated rows leave nothing of their own, which rounding must not make negative.
+    variance = covariance.diagonal(dim1=-2, dim2=-1)
+    covariance = covariance + (variance * torch.finfo(mean.dtype).eps ** 0.6).diag_embed()
+    if earlier is None:
+        return torch.cat([mean, cholesky(covariance)], -1)
+    loadings = own.cross[0] @ invert_lower(earlier).T
+    return torch.cat([mean, loadings, cholesky(covariance - loadings @ loadings.mT)], -1)
+
+
+class _WhitenedEngine(ProcessEngine[State]):
+    @cached_property
+    def whitened(self) -> Whitened:
+        return Whitened(self.process.model.likelihood, self.process.like)
+
+
+@dataclass(frozen=True)
+class _Known:
+    """The targets and the pending rows, and an engine for each size of batch that follows them."""
+
+    anchors: Tensor | None
+    rows: Tensor
+    counts: Tensor | None
+    engines: dict[int, Engine] = field(default_factory=dict)
+
+
+class LatentEngine(_WhitenedEngine[_Known]):
+    """Information about the latent function, or about a few targets that are part of theta."""
+
+    def _bind(self) -> Tensor | None:
+        if not isinstance(self.target, Predictions):
+            return None
+        if self.target.latent and len(self.target.target_X) > MAX_JOINT_LATENT:
+            raise ValueError(
+                f"target_X has {len(self.target.target_X)} rows, and with joint=True and "
+                f"latent=True the limit for a non-Gaussian GP is {MAX_JOINT_LATENT}. Drop one."
+            )
+        return self.target.target_X.to(self.process.like)
+
+    def _prepare(self, pending: Batch | None) -> _Known:
+        parts = [rows for rows in (self.anchors, pending and pending.X[0]) if rows is not None]
+        if not parts:
+            return _Known(None, self.process.like.new_zeros(0, 1), None)
+        anchors = torch.cat(parts)
+        rows = whitened_rows(self.process.at(anchors[None]))[0]
+        return _Known(anchors, rows, None if pending is None else pending.counts)
+
+    def _tally(self, batch: Batch, state: _Known, request: Request) -> Tally:
+        size, targets = batch.X.shape[1], 0 if self.anchors is None else len(self.anchors)
+        rows = whitened_rows(self.process.at(batch.X, state.anchors), state.rows[:, 1:])
+        known = pad(state.rows, (0, size))
+        if size not in state.engines:
+            root, target = self.whitened.root(len(known) + size), self._about(known[:targets])
+            state.engines[size] = build_engine(root, target, self.budget, self.seed)
+        pending = None if state.counts is None else Batch(known[None, targets:], state.counts)
+        return state.engines[size].tally(Batch(rows, batch.counts), pending, **vars(request))
+
+    def _about(self, rows: Tensor) -> Target | None:
+        if not isinstance(self.target, Predictions):
+            return None
+        if self.target.latent:
+            return Quantity(lambda theta: theta["z"][: len(rows)], discrete=False)
+        return Predictions(rows, joint=True)
+
+
+class LatentTargetEngine(_WhitenedEngine[Pending]):
+    """Information about each of many targets, or about the highest value.
+
+    The targets stay out of theta. Their loadings on it differ by batch, and so does their lens.
+    """
+
+    channel: ProbitChannel | CumulantChannel
+
+    def _bind(self) -> Tensor:
+        target, like = self.target, self.process.like
+        if isinstance(target, MaxValue):
+            count = 4 * Plan(self.budget, self.seed, 1).shared_alone
+            self.paths = Paths.of(self.process, target, count, self.seed)
+            return self.paths.anchors
+        assert isinstance(target, Predictions)
+        anchors, weights = target.target_X.to(like), target.weights.to(like)
+        rows = whitened_rows(self.process.at(anchors[:, None]))[:, 0]
+        if target.latent:
+            self.channel = CumulantChannel(rows[:, 1], weights)
+        elif self.whitened.is_probit:
+            self.channel = ProbitChannel(rows[:, 0], rows[:, 1], weights)
+        else:
+            self.channel = CumulantChannel.of(self.whitened.root(1), rows, weights)
+        return anchors
+
+    def _prepare(self, pending: Batch | None) -> Pending:
+        return self._with_anchors(pending)
+
+    def _tally(self, batch: Batch, state: Pending, request: Request) -> Tally:
+        moments, counts = state.before(self.process.at(batch.X, state.anchors), batch.counts)
+        each = zip(moments.split(1), counts.split(1))
+        tally = concatenated([self._whole(*one, request) for one in each])
+        if state.moments is None or state.counts is None or not request.incremental:
+            return tally
+        return added((1.0, tally), (-1.0, self._whole(state.moments, state.counts, request)))
+
+    def _whole(self, own: Moments, counts: Tensor, request: Request) -> Tally:
+        """The gain of one batch."""
+        rows = whitened_rows(own)
+        root, whiten = self.whitened.root(rows.shape[1]), invert_lower(rows[None, ..., 1:])
+        if isinstance(self.target, MaxValue):
+            lens = self._highest(*self.paths.coupled(whiten, own.cross))
+        else:
+            lens = self.channel.lens((whiten @ own.cross)[0, 0])
+        plan = Plan(self.budget, self.seed, root.dim, lens.detail)
+        scorer = _MovingScorer(root, lens, plan)
+        return Whole(root, scorer, plan, request.audit, request.tolerance)(Batch(rows, counts))
+
+    def _highest(self, innovations: Tensor, effect: Tensor) -> Lens:
+        """Each node takes a path of its own, and moves it to its theta."""
+        paths = self.paths
+
+        def read(theta: Theta) -> Tensor:
+            z = theta["z"].flatten(0, 1)
+            path = torch.arange(len(z), device=z.device) % len(paths.factors)
+            change = z - innovations[0, 0, path]
+            highest = highest_after(paths.values[0, path], change, effect[0, 0])
+            return paths.lens.read({"highest": highest.reshape(*theta["z"].shape[:2], 1)})
+
+        return replace(paths.lens, read=read, finer=4)
+
+
+class _MovingScorer(Scorer):
+    """For a lens that carries gradients in X, which the root's own score must keep."""
+
+    def before(self, nodes: Nodes) -> _Before:
+        key = (id(nodes), len(nodes))
+        if key not in self._before:
+            self._before[key] = nodes, self._look(nodes)
+        return self._before[key][1]

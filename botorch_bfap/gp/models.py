@@ -1,0 +1,138 @@
+"""Recognise a BoTorch model, and pick its engine. What cannot be scored is refused by name."""
+
+import torch
+from botorch.models.approximate_gp import ApproximateGPyTorchModel
+from botorch.models.deterministic import DeterministicModel
+from botorch.models.ensemble import EnsembleModel
+from botorch.models.gpytorch import GPyTorchModel
+from botorch.models.higher_order_gp import HigherOrderGP
+from botorch.models.latent_kronecker_gp import LatentKroneckerGP
+from botorch.models.model import Model, ModelList
+from botorch.models.transforms.outcome import OutcomeTransform, Standardize
+from botorch.utils.transforms import is_ensemble
+from gpytorch.likelihoods import (
+    BernoulliLikelihood,
+    DirichletClassificationLikelihood,
+    _OneDimensionalLikelihood,
+)
+from gpytorch.likelihoods.gaussian_likelihood import _GaussianLikelihoodBase
+from torch import Tensor
+
+from botorch_bfap.estimation.estimator import Engine
+from botorch_bfap.gp.engine import ProcessEngine
+from botorch_bfap.gp.gaussian import GaussianEngine, MaxValueEngine
+from botorch_bfap.gp.latent import LatentEngine, LatentTargetEngine
+from botorch_bfap.gp.probit import ProbitEngine
+from botorch_bfap.gp.process import LatentProcess, Noise, Process
+from botorch_bfap.targets.predictions import Predictions
+from botorch_bfap.targets.quantities import MaxValue
+from botorch_bfap.targets.target import Target
+
+SUPPORTED = "Pass a ParametricModel, an exact or variational GP, an ensemble, or a list of these."
+
+
+def engine(
+    model: Model,
+    probe: Tensor,
+    target: Target | None,
+    noise: Noise | None,
+    mixing: Tensor | None,
+    budget: int,
+    seed: int,
+) -> Engine:
+    """The engine for a model that `check` has passed. `probe` is one row that it accepts."""
+    assert target is None or isinstance(target, Predictions | MaxValue)
+    like, weights = probe.new_empty(0), _member_weights(model, probe)
+    if not is_gaussian(model):
+        process: Process = LatentProcess(model, like, weights)
+        return _latent_kind(model, target)(process, target, budget, seed)
+    process = Process(model, like, weights, noise, None if mixing is None else mixing.to(like))
+    kind = MaxValueEngine if isinstance(target, MaxValue) else GaussianEngine
+    return kind(process, target, budget, seed)
+
+
+def _latent_kind(model: Model, target: Predictions | MaxValue | None) -> type[ProcessEngine]:
+    if isinstance(target, Predictions) and target.joint:
+        return LatentEngine
+    about_labels = isinstance(target, Predictions) and not target.latent
+    if type(model.likelihood) is BernoulliLikelihood and (target is None or about_labels):
+        return ProbitEngine
+    return LatentEngine if target is None else LatentTargetEngine
+
+
+def is_gaussian(model: Model) -> bool:
+    """Whether the model's outcomes are its latent values plus Gaussian noise."""
+    if isinstance(model, ModelList):
+        return all(is_gaussian(part) for part in model.models)
+    likelihood = getattr(model, "likelihood", None)
+    # This one treats labels as if they were Gaussian outcomes, which they are not.
+    if isinstance(likelihood, DirichletClassificationLikelihood):
+        return False
+    return isinstance(model, EnsembleModel) or isinstance(likelihood, _GaussianLikelihoodBase)
+
+
+def check(model: Model, noise: Noise | None, mixing: Tensor | None) -> None:
+    """Refuse a model, or an option for it, that would lead to a wrong number."""
+    if mixing is not None:
+        bent = any(isinstance(m, OutcomeTransform) and not _is_affine(m) for m in model.modules())
+        if (
+            bent
+            or not is_gaussian(model)
+            or (isinstance(model, ModelList) and not _is_joint(model))
+        ):
+            raise ValueError(
+                f"posterior_transform sums the outputs of a {type(model).__name__}, and that sum "
+                "is not Gaussian. Drop it, to learn about all of the outputs."
+            )
+    for part in model.models if isinstance(model, ModelList) else [model]:
+        _check_model(part, noise)
+
+
+def _is_joint(model: ModelList) -> bool:
+    """Whether a list of models has one Gaussian posterior."""
+    return isinstance(model, GPyTorchModel) and not is_ensemble(model)
+
+
+def _is_affine(transform: OutcomeTransform) -> bool:
+    return isinstance(transform, Standardize | torch.nn.ModuleDict)
+
+
+def _check_model(model: Model, noise: Noise | None) -> None:
+    name = type(model).__name__
+    unfit = DeterministicModel | HigherOrderGP | LatentKroneckerGP
+    if not isinstance(model, GPyTorchModel | EnsembleModel) or isinstance(model, unfit):
+        raise TypeError(f"model is a {name}, which cannot be scored. {SUPPORTED}")
+    if isinstance(model, EnsembleModel):
+        if noise is None:
+            raise ValueError(
+                f"model is a {name}, an ensemble with no likelihood. Pass observation_noise, the "
+                "variance of an outcome about a member's prediction."
+            )
+        return
+    is_variational = isinstance(model, ApproximateGPyTorchModel)
+    if not is_variational and model.batch_shape and not is_ensemble(model):
+        raise ValueError(
+            f"model is a {name} with batch shape {tuple(model.batch_shape)}, as after fantasize. "
+            "Score each model on its own, and pass chosen rows as X_pending."
+        )
+    if is_gaussian(model):
+        return
+    likelihood = type(model.likelihood).__name__
+    is_known = isinstance(model.likelihood, _OneDimensionalLikelihood)
+    if not (is_variational and is_known and model.num_outputs == 1):
+        raise TypeError(
+            f"model is a {name} with a {likelihood} and {model.num_outputs} outputs, which cannot "
+            "be scored. Pass a Gaussian likelihood, or a variational GP with one output and a "
+            "one-dimensional likelihood. Several of those can go in a ModelList."
+        )
+    if noise is not None:
+        raise ValueError(f"observation_noise was given, but the {likelihood} sets it. Drop it.")
+
+
+def _member_weights(model: Model, probe: Tensor) -> Tensor:
+    if isinstance(model, EnsembleModel):
+        with torch.no_grad():
+            weights = model.posterior(probe).weights.to(probe)
+    else:
+        weights = probe.new_ones(model.batch_shape.numel() if is_ensemble(model) else 1)
+    return weights / weights.sum()

@@ -1,0 +1,190 @@
+"""The pool path of a GP classifier: what one more label adds, for many candidates at once.
+
+The pending labels are partitioned once, and each region's posterior is replaced by the Gaussian
+with its moments. Under a Gaussian, the probit link gives the law of a label in closed form, and
+that of two labels by a short integral.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from botorch_bfap.base.numerics import arange, eye, in_blocks, invert_lower, moments, safe_log
+from botorch_bfap.estimation.pool import Pool
+from botorch_bfap.estimation.scorer import Scorer
+from botorch_bfap.estimation.tally import Audit, Partition, Tally, Term, combine
+from botorch_bfap.estimation.whole import Whole
+from botorch_bfap.gp.channels import ProbitChannel, normal_cdf
+from botorch_bfap.gp.engine import Pending, ProcessEngine, Request, added
+from botorch_bfap.gp.latent import LatentEngine, LatentTargetEngine, whitened_rows
+from botorch_bfap.gp.process import Moments
+from botorch_bfap.partition.batch import Batch
+from botorch_bfap.partition.plan import DEFAULT_BUDGET, Plan
+
+#: From this budget on, rows are scored whole, since no budget removes the Gaussians' error.
+WHOLE_BUDGET = 8 * DEFAULT_BUDGET
+
+
+@dataclass(frozen=True)
+class _Regions:
+    """R regions of the p pending labels, with the moments of theta in each."""
+
+    pending: Pending
+    batch: Batch | None
+    whiten: Tensor  # p x p: turns covariances with the pending rows into loadings on theta
+    mass: Tensor  # R
+    labels: Tensor  # R x p
+    mean: Tensor  # R x p
+    learnt: Tensor  # R x p x p, the drop in theta's covariance
+    base: dict[bool, Tally] = field(default_factory=dict)
+
+    def scaled(self, mean: Tensor, variance: Tensor, loadings: Tensor) -> tuple[Tensor, Tensor]:
+        """For n rows with `p x n` loadings, the `R x n` probits of a one, and their scales."""
+        scale = (1 + variance - ((self.learnt @ loadings) * loadings).sum(1)).rsqrt()
+        return (mean + self.mean @ loadings) * scale, scale
+
+
+class ProbitEngine(ProcessEngine[_Regions]):
+    """Scores single rows by one step, and hands every other batch to a whole-batch engine."""
+
+    def _bind(self) -> Tensor | None:
+        kind = LatentEngine if self.target is None else LatentTargetEngine
+        self.whole = kind(self.process, self.target, self.budget, self.seed)
+        return self.whole.anchors
+
+    def _prepare(self, pending: Batch | None) -> _Regions:
+        known, like = self._with_anchors(pending), self.process.like
+        if pending is None or known.moments is None:
+            empty = like.new_zeros(1, 0)
+            return _Regions(
+                known,
+                None,
+                empty[:0],
+                like.new_ones(1),
+                empty,
+                empty,
+                empty[:, :, None].expand(1, 0, 0),
+            )
+        rows = Batch(whitened_rows(known.moments), pending.counts)
+        root = self.whole.whitened.root(rows.X.shape[1])
+        plan = Plan(self.budget, self.seed, root.dim)
+        beliefs = Pool.of(Whole(root, Scorer(root, None, plan), plan, False), rows, rows).beliefs
+        assert beliefs.records is not None
+        labels = beliefs.records[..., 0] / pending.counts.clamp_min(1)
+        mean, covariance = moments(beliefs.weights, beliefs.theta["z"][:, None])
+        learnt = eye(root.dim, like) - covariance.flatten(0, 1)
+        whiten, mass = invert_lower(rows.X[0, :, 1:]), beliefs.mass.flatten()
+        return _Regions(known, pending, whiten, mass, labels, mean.flatten(0, 1), learnt)
+
+    def _tally(self, batch: Batch, state: _Regions, request: Request) -> Tally:
+        can_step = batch.X.shape[1] == 1 and self.budget < WHOLE_BUDGET
+        is_step, terms = (batch.counts[:, 0] == 1) & can_step, list[Term]()
+        if len(others := (~is_step).nonzero()[:, 0]):
+            terms.append(
+                (others, 1.0, self.whole.tally(batch[others], state.batch, **vars(request)))
+            )
+        if len(single := is_step.nonzero()[:, 0]):
+            own = self.process.at(batch.X[single], state.pending.anchors)
+            tally = self._steps(own, state, request.audit)
+            if state.batch is not None and not request.incremental:
+                if request.audit not in state.base:
+                    state.base[request.audit] = self.whole.tally(
+                        state.batch, None, audit=request.audit
+                    )
+                tally = added((1.0, tally), (1.0, state.base[request.audit]))
+            terms.append((single, 1.0, tally))
+        return combine(len(batch), terms)
+
+    def _steps(self, own: Moments, state: _Regions, audit: bool) -> Tally:
+        about = self._about_latent if self.target is None else self._about_targets
+        known, width = state.mean.shape[1], own.cross.shape[-1]
+        rows = torch.cat([own.mean[0], own.covariance[0, :, 0], own.cross[0, :, 0]], -1)
+        cost = 16 * len(state.mass) * (1 + width)
+        gain = in_blocks(
+            lambda block: about(*block.split([1, 1, known, width - known], -1), state), rows, cost
+        )
+        value = gain @ state.mass
+        if not audit:
+            return Tally(value)
+        gain, size, variance = gain.detach(), value.detach(), rows[:, 1].detach()
+        is_listed = len(state.mass) == 2**known
+        noise = 2 * state.mass * (gain - size[:, None]) * (not is_listed)
+        # The wider the latent value, the more skewed its posterior after a label.
+        slack = (0.01 if self.target is None else 0.15) * variance / (4 + variance) * (known > 0)
+        bias = size * (slack + 1e-3) + 64 * torch.finfo(size.dtype).eps
+        work, mass = torch.full_like(size, len(state.mass)), state.mass.clamp_min(0)
+        partition = lambda index: Partition(mass / mass.sum(), gain[index], state.labels)
+        return Tally(value, Audit(noise, bias, work, (work > 0) & is_listed, partition))
+
+    def _about_latent(
+        self, mean: Tensor, variance: Tensor, to_pending: Tensor, _: Tensor, state: _Regions
+    ) -> Tensor:
+        """I(f; y | pending labels) = I(f; y) - I(y; pending labels), as `C x R` terms."""
+        probit = state.scaled(mean.T, variance.T, state.whiten @ to_pending.T)[0].T
+        after = normal_cdf(probit), normal_cdf(-probit)
+        shared = sum(
+            p * (safe_log(p) - safe_log(p @ state.mass.abs() / state.mass.abs().sum())[:, None])
+            for p in after
+        )
+        return label_information(mean, variance) - shared
+
+    def _about_targets(
+        self,
+        mean: Tensor,
+        variance: Tensor,
+        to_pending: Tensor,
+        to_targets: Tensor,
+        state: _Regions,
+    ) -> Tensor:
+        """The mean of I(y*; y) over the targets in each region: `C x R`."""
+        assert isinstance(self.whole, LatentTargetEngine)
+        channel, own = self.whole.channel, state.whiten @ to_pending.T
+        assert isinstance(channel, ProbitChannel)
+        theirs = to_targets[:0]
+        if state.pending.moments is not None:
+            theirs = state.whiten @ state.pending.moments.cross[0, 0]
+        h, scale = state.scaled(mean.T, variance.T, own)
+        k, target_scale = state.scaled(channel.mean, channel.sd.square(), theirs)
+        covariance = to_targets - (own.T @ state.learnt) @ theirs
+        correlation = covariance * scale[..., None] * target_scale[:, None]
+        return (pair_information(h[..., None], k[:, None], correlation) @ channel.weights).T
+
+
+def label_information(mean: Tensor, variance: Tensor) -> Tensor:
+    """I(f; y) for `C x 1` latent values f ~ N(mean, variance) and y ~ Bernoulli(Phi(f))."""
+    grid = (arange(41, mean) - 20) * 0.35
+    # A label's entropy is nearly a Gaussian bump in f, and the grid follows it times f's density.
+    shrink = 1 / (1 + 0.8 * variance)
+    sd = variance.clamp_min(torch.finfo(mean.dtype).tiny ** 0.5).sqrt()
+    z = -0.8 * mean * sd * shrink + grid * shrink.sqrt()
+    mass = (-z.square() / 2).exp() * shrink.sqrt() * (0.35 / math.sqrt(2 * math.pi))
+    within = (mass * _entropy(mean + sd * z)).sum(-1, keepdim=True)
+    return _entropy(mean * (1 + variance).rsqrt()) - within
+
+
+def _entropy(probit: Tensor) -> Tensor:
+    rare = normal_cdf(-probit.abs())
+    return -rare * safe_log(rare) - (1 - rare) * torch.log1p(-rare)
+
+
+def pair_information(h: Tensor, k: Tensor, correlation: Tensor) -> Tensor:
+    """The information between the signs of two correlated unit normals, with means h and k.
+
+    The signs' covariance is the integral of the bivariate density over the correlation.
+    """
+    angle, squares, product = correlation.asin(), (h * h + k * k) / 2, h * k
+    covariance = torch.zeros_like(angle)
+    for node, weight in zip(*np.polynomial.legendre.leggauss(3)):
+        sine = (angle * ((node + 1) / 2)).sin()
+        exponent = (product * sine - squares) / (1 - sine * sine)
+        covariance = covariance + weight * exponent.clamp_min(-80).exp()
+    covariance = covariance * angle / (4 * math.pi)
+    total = torch.zeros_like(angle)
+    for a, b in ((1, 1), (1, -1), (-1, 1), (-1, -1)):
+        apart = normal_cdf(a * h) * normal_cdf(b * k) + 1e-18
+        change = (a * b * covariance / apart).clamp_min(1e-6 - 1)
+        total = total + apart * ((1 + change) * change.log1p() - change)
+    return total
