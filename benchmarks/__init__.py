@@ -1,0 +1,1 @@
+"""Speed and accuracy against baselines and peers. Run `python -m benchmarks --help`."""

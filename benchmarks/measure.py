@@ -1,0 +1,87 @@
+"""Clocks, errors, tables and the cache."""
+
+import json
+import math
+import os
+import platform
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+#: What a section measures: one flat record for each case.
+Rows = list[dict[str, Any]]
+
+CACHE = Path(__file__).parent / ".cache"
+
+
+def timed(fn: Callable[[], T], repeats: int = 1) -> tuple[T, float]:
+    """The result of `fn`, and its shortest time in seconds."""
+    best = math.inf
+    for _ in range(repeats):
+        start = time.perf_counter()
+        result = fn()
+        best = min(best, time.perf_counter() - start)
+    return result, best
+
+
+def warm(fn: Callable[[], T], patience: float = 0.3) -> tuple[T, float]:
+    """Like `timed` after one call, with as many repeats, up to nine, as fit in `patience`."""
+    return timed(fn, max(1, min(9, int(patience / timed(fn)[1]))))
+
+
+def rmse(value: Tensor, truth: Tensor) -> float:
+    return float((value.double() - truth).square().mean().sqrt())
+
+
+def correlation(value: Tensor, truth: Tensor) -> float:
+    return float(torch.corrcoef(torch.stack([value.double(), truth]))[0, 1])
+
+
+def save(name: str, content: Any) -> None:
+    CACHE.mkdir(exist_ok=True)
+    (CACHE / f"{name}.json").write_text(json.dumps(content))
+
+
+def load(name: str) -> Any:
+    """What was last saved under this name, or None."""
+    path = CACHE / f"{name}.json"
+    return json.loads(path.read_text()) if path.exists() else None
+
+
+def where(rows: Rows, **wanted: Any) -> Rows:
+    return [row for row in rows if all(row.get(key) == value for key, value in wanted.items())]
+
+
+def distinct(rows: Rows, key: str) -> list[Any]:
+    return list(dict.fromkeys(row[key] for row in rows))
+
+
+def table(header: Sequence[str], lines: Iterable[Sequence[Any]]) -> str:
+    """A Markdown table."""
+    lines = [header, ["---"] * len(header), *lines]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def figure(number: float, digits: int = 2) -> str:
+    """A number to a few significant digits, never with an exponent."""
+    if not number or not math.isfinite(number):
+        return f"{number:g}"
+    return f"{number:,.{max(0, digits - 1 - math.floor(math.log10(abs(number))))}f}"
+
+
+def duration(seconds: float) -> str:
+    return f"{figure(seconds)} s" if seconds >= 1 else f"{figure(seconds * 1e3)} ms"
+
+
+def hardware() -> str:
+    name, details = platform.processor(), Path("/proc/cpuinfo")
+    if details.exists():
+        lines = details.read_text().splitlines()
+        name = next((line.split(": ")[1] for line in lines if "model name" in line), name)
+    threads = torch.get_num_threads()
+    return f"{name}, {os.cpu_count()} cores, {threads} threads, torch {torch.__version__}"
