@@ -16,6 +16,7 @@ from botorch_bfap.base.numerics import (
     log_diagonal,
     moments,
     pick,
+    row_sums,
 )
 
 
@@ -58,8 +59,8 @@ class Mixture:
                 stretch = 1 + (self.tail * e).square()
                 # asinh, spelled out because torch's is slow.
                 e = (self.tail * e.abs() + stretch.sqrt()).log() / self.tail
-                return (e * e + stretch.log()).sum(-1).T
-            return (e * e).sum(-1).T
+                return row_sums(e * e + stretch.log()).T
+            return row_sums(e * e).T
 
         peak = self.weight.log() - log_diagonal(self.factor) - z.shape[-1] * LOG_2PI / 2
         return peak - 0.5 * in_blocks(block, z, self.mean.numel())

@@ -10,7 +10,7 @@ from torch import Tensor
 
 # Sobol columns past this add nothing at our sample sizes, and scrambling them is slow.
 SOBOL_COLUMNS = 96
-COLUMN_BLOCK = 32
+COLUMN_BLOCK = 128
 
 
 class Stream(IntEnum):
@@ -26,19 +26,25 @@ class Stream(IntEnum):
     DRAWS = 7
 
 
-def uniforms(rows: int, columns: int, seed: int, stream: Stream, like: Tensor) -> Tensor:
-    """Return `rows x columns` points in (0, 1), with the dtype and device of `like`.
+def uniforms(
+    rows: int, columns: int, seed: int, stream: Stream, like: Tensor, chosen: Tensor | None = None
+) -> Tensor:
+    """Return `rows x columns` points in (0, 1), or the chosen ones, as `like`'s kind of tensor.
 
     An entry depends on neither size, so that batches of any length share their random numbers.
     """
-    padded_rows = 1 << (rows - 1).bit_length()
-    blocks = max(1, -(-columns // COLUMN_BLOCK))
+    padded = 1 << (rows - 1).bit_length()
     # Only the outcomes' stream is read at several widths, so only it needs one fixed scramble.
-    sobol_columns = SOBOL_COLUMNS if stream is Stream.OUTCOMES else min(columns, SOBOL_COLUMNS)
-    draw = _draw if padded_rows * blocks <= 2**16 else _draw.__wrapped__
-    points = draw(padded_rows, max(1, sobol_columns), blocks, seed, stream)[:rows, :columns]
+    width = SOBOL_COLUMNS if stream is Stream.OUTCOMES else max(1, min(columns, SOBOL_COLUMNS))
+    blocks = range(-(-(columns - width) // COLUMN_BLOCK))
+    index = slice(rows) if chosen is None else chosen.cpu().numpy()
+    is_small = padded * max(width, columns) <= 2**20
+    sobol, plain = (f if is_small else f.__wrapped__ for f in (_sobol, _plain))
+    parts = [sobol(padded, width, seed, stream)[index, :columns]]
+    parts += [plain(padded, block, seed, stream)[index] for block in blocks]
     margin = torch.finfo(like.dtype).eps
-    return torch.from_numpy(points).to(like).clamp(margin, 1 - margin)
+    points = torch.from_numpy(np.concatenate(parts, 1)[:, :columns])
+    return points.to(like).clamp_(margin, 1 - margin)
 
 
 def normal_scores(uniform: Tensor) -> Tensor:
@@ -46,10 +52,11 @@ def normal_scores(uniform: Tensor) -> Tensor:
     return torch.erfinv(2 * uniform - 1) * 2**0.5
 
 
-@lru_cache(maxsize=64)
-def _draw(rows: int, sobol_columns: int, blocks: int, seed: int, stream: int) -> np.ndarray:
-    engine = qmc.Sobol(sobol_columns, rng=np.random.default_rng([seed, stream]))
-    parts = [engine.random(rows) + 2.0**-31]
-    for block in range(SOBOL_COLUMNS // COLUMN_BLOCK, blocks):
-        parts.append(np.random.default_rng([seed, stream, block]).random((rows, COLUMN_BLOCK)))
-    return np.concatenate(parts, axis=1)
+@lru_cache(maxsize=32)
+def _sobol(rows: int, columns: int, seed: int, stream: int) -> np.ndarray:
+    return qmc.Sobol(columns, rng=np.random.default_rng([seed, stream])).random(rows) + 2.0**-31
+
+
+@lru_cache(maxsize=32)
+def _plain(rows: int, block: int, seed: int, stream: int) -> np.ndarray:
+    return np.random.default_rng([seed, stream, block + 1]).random((rows, COLUMN_BLOCK))

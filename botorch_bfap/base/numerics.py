@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+LOG2_E = 1 / math.log(2)
 LOG_2PI = math.log(2 * math.pi)
 # Stands for log 0. Being finite, it survives products with zero weights.
 LOG_ZERO = -1e30
@@ -13,7 +14,16 @@ LOG_ZERO = -1e30
 
 def block_size(like: Tensor, cost: int) -> int:
     """How many items of `cost` elements to handle at once: a cache's worth, or a GPU's."""
-    return max(1, (2**20 if like.device.type == "cpu" else 2**26) // max(1, cost))
+    return max(1, (2**19 if like.device.type == "cpu" else 2**26) // max(1, cost))
+
+
+def keep_blocks_in_memory() -> None:
+    """Spare each block the page faults that would otherwise take half of its time.
+
+    glibc hands freed memory back to the system until it has seen one large buffer freed. This
+    buffer is never touched, so it costs nothing anywhere else.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def in_blocks(fn: Callable[[Tensor], Tensor], items: Tensor, cost: int, dim: int = 0) -> Tensor:
@@ -36,6 +46,23 @@ def safe_log(x: Tensor) -> Tensor:
 def log_weight(x: Tensor) -> Tensor:
     """Replace NaN and -inf, the marks of an impossible node, by `LOG_ZERO`."""
     return x.nan_to_num(LOG_ZERO, LOG_ZERO, LOG_ZERO)
+
+
+def compact(x: Tensor, *dims: int) -> Tensor:
+    """Shrink those of the dimensions, or of all, along which `x` is only a broadcast."""
+    for dim in dims or range(x.dim()):
+        if x.stride(dim) == 0 and x.shape[dim] > 1:
+            x = x.narrow(dim, 0, 1)
+    return x
+
+
+def row_sums(x: Tensor) -> Tensor:
+    """Sum a short last dimension, which a matrix product does several times faster than `sum`."""
+    return x @ x.new_ones(x.shape[-1])
+
+
+def squared_length(x: Tensor) -> Tensor:
+    return row_sums(x * x)
 
 
 def eye(size: int, like: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from botorch_bfap.base.numerics import in_blocks
+from botorch_bfap.base.numerics import block_size, in_blocks
 from botorch_bfap.outcomes.law import Law
 from botorch_bfap.outcomes.likelihood import Likelihood
 from botorch_bfap.priors.chart import Chart, Theta
@@ -44,25 +44,39 @@ class Density:
     ) -> None:
         self.chart, self.likelihood, self.data = chart, likelihood, data
         self.rows = 0 if data is None else len(data.X)
+        self._records: Tensor | None = None
 
     def law(self, theta: Theta) -> Law:
         assert self.data is not None
         return self.likelihood.law({k: v[None] for k, v in theta.items()}, self.data.X[None])
 
     def log_likelihood(self, theta: Theta) -> Tensor:
-        """For `n` parameter values."""
+        """For `n` parameter values, less a constant."""
         assert self.data is not None
+        law, counts = self.law(theta), self.data.counts[None]
+        if self._records is None:
+            self._records = law.record(law.from_columns(self.data.Y[None, None]), counts[None])
+        return law.log_likelihood(self._records, counts)[0, 0]
+
+    def omitted(self, z: Tensor) -> float:
+        """The constant that the density leaves out, found at one sound point."""
+        if self.data is None:
+            return 0.0
+        theta = self.chart.decode(z[None])[0]
         law = self.law(theta)
-        return law.log_prob(law.from_columns(self.data.Y[None, None]))[0] @ self.data.counts
+        whole = law.log_prob(law.from_columns(self.data.Y[None, None]))[0] @ self.data.counts
+        return float(whole - self.log_likelihood(theta))
 
     def evaluate(self, z: Tensor) -> tuple[Theta, Tensor]:
         """The parameters and the log density at `n x dim` points. NaN is left to the caller."""
         theta, log_prior = self.chart.decode(z)
         if self.data is None:
             return theta, log_prior
+        if block_size(z, 2 * self.rows) >= len(z):
+            return theta, log_prior + self.log_likelihood(theta)
         rows = torch.arange(len(z), device=z.device)
         block = lambda index: self.log_likelihood({k: v[index] for k, v in theta.items()})
-        return theta, log_prior + in_blocks(block, rows, 4 * self.rows)
+        return theta, log_prior + in_blocks(block, rows, 2 * self.rows)
 
     def __call__(self, z: Tensor) -> Tensor:
         return self.evaluate(z.reshape(-1, z.shape[-1]))[1].reshape(z.shape[:-1])

@@ -16,10 +16,12 @@ from botorch_bfap.base.numerics import (
     arange,
     cholesky,
     invert_lower,
+    keep_blocks_in_memory,
     log_diagonal,
     log_weight,
     pick,
     quadratic_terms,
+    squared_length,
     tilt,
 )
 from botorch_bfap.beliefs.density import Data, Density
@@ -103,7 +105,9 @@ class Root:
 
     @property
     def log_evidence(self) -> float:
-        return self.fit.log_evidence + self._reference[1]
+        best = self.reference.z[self.reference.log_density.argmax()]
+        omitted = self.density.omitted(self.centre + self.scale @ best)
+        return self.fit.log_evidence + self._reference[1] + omitted
 
     @property
     def reference(self) -> Nodes:
@@ -137,10 +141,9 @@ class Root:
         index = torch.arange(len(z), device=z.device)
         return nodes.take(index.where(weights > 0, weights.argmax()), weights)
 
-    def controls(self, z: Tensor, log_density: Tensor) -> Tensor:
-        """Functions of theta whose regional means must average to the root's: `... x (d + 2)`."""
-        radial = torch.stack([log_density.clamp_min(-50 - 5 * self.dim), (z * z).sum(-1)], -1)
-        return torch.cat([radial, z], -1)
+    def bounded(self, log_density: Tensor) -> Tensor:
+        """The log density, safe to average: impossible nodes have no weight, but a huge log."""
+        return log_density.clamp_min(-50 - 5 * self.dim)
 
     def shared(self, count: int, seed: int) -> Nodes:
         """The nodes that all regions reweight. Each fold reproduces the root's moments."""
@@ -157,7 +160,8 @@ class Root:
 
     def _moments(self, nodes: Nodes, size: int) -> Tensor:
         """As many low moments as `size` nodes can match with ease."""
-        terms = self.controls(nodes.z, nodes.log_density)
+        radial = self.bounded(nodes.log_density), squared_length(nodes.z)
+        terms = torch.cat([torch.stack(radial, -1), nodes.z], -1)
         if 6 * self.dim * (self.dim + 3) <= 2 * size * self.fit.efficiency:
             return torch.cat([quadratic_terms(nodes.z)[:, 1:], terms[:, :1]], -1)
         if 8 * self.dim <= size * self.fit.efficiency:
@@ -209,15 +213,13 @@ class FiniteRoot(Root):
         index = pick(self.reference.weights, uniform[:, 0])
         return self.reference.take(index, torch.full_like(uniform[:, 0], 1 / len(uniform)))
 
-    def controls(self, z: Tensor, log_density: Tensor) -> Tensor:
-        return log_density[..., None]
-
     def shared(self, count: int, seed: int) -> Nodes:
         return self.reference
 
 
 def update(spec: ModelSpec, data: Data | None, like: Tensor) -> Root:
     """Return the belief after the data, in whichever chart is easier to integrate."""
+    keep_blocks_in_memory()
     with torch.inference_mode(False), torch.no_grad():
         draws = isinstance(spec.prior, WeightedDraws)
         chart = DrawsChart(spec.prior, like) if draws else Chart(spec.prior, like)  # type: ignore[arg-type]

@@ -51,7 +51,7 @@ class Estimator:
 
     def __init__(self, root: Root, lens: Lens | None, budget: int, seed: int) -> None:
         self.root, self.lens = root, lens
-        self.plan = Plan(budget, seed, root.dim, lens.detail if lens else 1)
+        self.plan = Plan(budget, seed, root.dim, lens.detail if lens else 1, rough=lens is None)
         self.scorer = Scorer(root, lens, self.plan)
         self._pools: dict[bool, tuple[Batch | None, Pool]] = {}
 
@@ -59,7 +59,7 @@ class Estimator:
         return Estimator(self.root, self.lens, budget, seed)
 
     def _pool(self, pending: Batch | None, like: Batch, audit: bool) -> Pool:
-        if audit not in self._pools or not _same(self._pools[audit][0], pending):
+        if audit not in self._pools or not Batch.same(self._pools[audit][0], pending):
             with torch.inference_mode(False), torch.no_grad():
                 own = pending and Batch(pending.X.clone(), pending.counts.clone())
                 whole = Whole(self.root, self.scorer, self.plan, audit)
@@ -86,13 +86,13 @@ class Estimator:
             terms.append((single, trust, step))
             rest = rest.index_put((single,), 1 - trust)
             if pool.base and not incremental:
-                terms.append((single, trust * 1.0, _repeated(pool.base, len(single))))
+                terms.append((single, trust * 1.0, pool.base.repeated(len(single))))
         (others,) = rest.nonzero(as_tuple=True)
         if len(others):
             own = batch if len(others) == len(everyone) else batch[others]
             terms.append((others, rest[others], whole(own.after(pending) if pending else own)))
             if pending and incremental:
-                terms.append((others, -rest[others], _repeated(whole(pending), len(others))))
+                terms.append((others, -rest[others], whole(pending).repeated(len(others))))
         return combine(len(batch), terms)
 
 
@@ -127,26 +127,9 @@ class _Differenced:
         ]
         if not incremental:
             alone = Whole(self.root, self.given.scorer, self.given.plan, audit)(targets)
-            terms.append((everyone, 1.0, _repeated(alone, len(batch))))
+            terms.append((everyone, 1.0, alone.repeated(len(batch))))
         tally = combine(len(batch), terms)
         if tally.audit is None:
             return tally
         work = sum(part.audit.work for *_, part in terms if part.audit)
         return Tally(tally.value, replace(tally.audit, work=work))  # type: ignore[arg-type]
-
-
-def _repeated(tally: Tally, size: int) -> Tally:
-    """One batch's tally, for each of `size` batches."""
-    if tally.audit is None:
-        return Tally(tally.value.expand(size))
-    audit = tally.audit
-    tensors = {name: getattr(audit, name) for name in ("noise", "bias", "work", "is_listed")}
-    tensors = {name: value.expand(size, *value.shape[1:]) for name, value in tensors.items()}
-    audit = replace(audit, partition=lambda _: tally.audit.partition(0), **tensors)  # type: ignore[union-attr]
-    return Tally(tally.value.expand(size), audit)
-
-
-def _same(a: Batch | None, b: Batch | None) -> bool:
-    if a is None or b is None:
-        return a is b
-    return torch.equal(a.X, b.X) and torch.equal(a.counts, b.counts)

@@ -1,19 +1,29 @@
 """The gain from one more row, for many candidates, at a cost that ignores what is pending."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from botorch_bfap.base.numerics import block_size
+from botorch_bfap.base.numerics import in_blocks, ramp
 from botorch_bfap.estimation.tally import Audit, Partition, Tally, fold_errors
 from botorch_bfap.estimation.whole import Whole
+from botorch_bfap.outcomes.continuous import NormalLaw
 from botorch_bfap.outcomes.discrete import BernoulliLaw
+from botorch_bfap.outcomes.law import Law
 from botorch_bfap.partition.batch import Batch
 from botorch_bfap.partition.listing import Listing, count_outcomes
 from botorch_bfap.partition.pending import Beliefs
-from botorch_bfap.partition.step import Step, binary_information, candidate_law
+from botorch_bfap.partition.step import (
+    Step,
+    binary_information,
+    candidate_law,
+    grid_size,
+    normal_information,
+)
 from botorch_bfap.targets.target import Belief
 
 #: From this many candidates on, single precision pays. Gains below TINY are redone in full.
@@ -51,10 +61,10 @@ class Pool:
                 Beliefs.listed(root, shared, Listing.of(root, pending, shared)),
             )
         splitting = whole.coarse(pending, pending.counts.new_zeros(1))
-        size = plan.pool_nodes * (
-            4 * lens.detail if lens else 1 if type(traits) is BernoulliLaw else 2
-        )
-        beliefs = Beliefs.split(root, splitting, plan, size)
+        # A binary outcome tells little, so it needs few nodes and hardly feels their shape.
+        is_binary = type(traits) is BernoulliLaw
+        size = plan.pool_nodes * (4 * lens.detail if lens else 1 if is_binary else 2)
+        beliefs = Beliefs.split(root, splitting, plan, size, 0.1 if is_binary else 0.03)
         return Pool(whole, pending, whole.refined(splitting), beliefs)
 
     @cached_property
@@ -80,37 +90,56 @@ class Pool:
             share = missed + (0.01 + 0.1 * value.abs().clamp_max(1) if groups > 1 else 0.0)
             bias = bias + self.whole.slack(value) + share * value.abs() + 1e-6 * (len(X) >= MANY)
             work = torch.full_like(value, self.beliefs.mass.numel())
-            is_listed = (
-                (missed < 1e-4)
-                & (groups == 1)
-                & (self.whole.root.likelihood.traits(X).spread() is None)
-            )
         partition = lambda index: self._partition(X[index, None])
-        return Tally(value, Audit(noise, bias, work, is_listed, partition)), trust
+        return Tally(value, Audit(noise, bias, work, partition)), trust
 
     def _gains(self, X: Tensor) -> Tensor:
-        """Rows of gain, missed mass and trust."""
-        rough = len(X) >= MANY and not X.requires_grad and self._values is None
-        found = self._in_blocks(X, torch.float32 if rough else X.dtype)
-        if rough and (tiny := found[0] < TINY).any():
-            found[:, tiny] = self._in_blocks(X[tiny], X.dtype)
+        """Rows of gain, relative error and trust, by a shortcut where one holds."""
+        root, (groups, regions, size) = self.whole.root, self.beliefs.weights.shape
+        law = root.likelihood.traits(X)
+        if self._values is None and type(law) is BernoulliLaw:
+            rough = len(X) >= MANY and not X.requires_grad
+            found = self._in_blocks(partial(self._binary, rough=rough), X, groups * size)
+            if rough and (tiny := found[0] < TINY).any():
+                found[:, tiny] = self._in_blocks(self._binary, X[tiny], groups * size)
+            return found
+        cost = groups * grid_size(self.beliefs, 1) * (size + regions)
+        if self._values is not None:
+            levels = 2 if type(law) is BernoulliLaw else grid_size(self.beliefs, 1)
+            cost = groups * levels * regions * (size + self._values.shape[-1])
+        if self._values is not None or not isinstance(law, NormalLaw) or root.is_finite:
+            return self._in_blocks(self._by_levels, X, cost)
+        found = self._in_blocks(self._normal, X, 2 * groups * size)
+        (doubtful,) = (found[2] < 1).nonzero(as_tuple=True)
+        if len(doubtful):
+            gain, error, trust = found[:, doubtful]
+            other = self._in_blocks(self._by_levels, X[doubtful], cost)
+            share = (1 - trust) * other[2]
+            mixed = torch.stack([gain, error]).lerp(other[:2], share / (trust + share + 1e-30))
+            found = found.index_copy(1, doubtful, torch.cat([mixed, (trust + share)[None]]))
         return found
 
-    def _in_blocks(self, X: Tensor, dtype: torch.dtype) -> Tensor:
-        groups, regions, size = self.beliefs.weights.shape
-        is_binary = type(self.whole.root.likelihood.traits(X)) is BernoulliLaw
-        levels = 2 if is_binary else 12 if groups > 1 else 40
-        cost = groups * levels * (size + regions)
-        if self._values is not None:
-            cost = groups * levels * regions * (size + self._values.shape[-1])
-        blocks = [self._block(rows, dtype) for rows in X.split(block_size(X, cost))]
-        return torch.cat(blocks, 1).to(X)
+    def _in_blocks(self, method: Callable[[Any], Tensor], X: Tensor, cost: int) -> Tensor:
+        def block(rows: Tensor) -> Tensor:
+            law, valid = candidate_law(self.whole.root, self.beliefs, rows)
+            gain, error, trust = method(law).to(rows)
+            trust = trust.nan_to_num() * valid * gain.isfinite()
+            return torch.stack([gain.nan_to_num(0, 0, 0), error.nan_to_num(), trust], -1)
 
-    def _block(self, X: Tensor, dtype: torch.dtype) -> Tensor:
-        law, valid = candidate_law(self.whole.root, self.beliefs, X)
-        if type(law) is BernoulliLaw and self._values is None:
-            gain = binary_information(law.parameters[0].to(dtype), self.beliefs)
-            return torch.stack([gain, torch.zeros_like(gain), valid.to(gain)])
+        return in_blocks(block, X, cost).T
+
+    def _binary(self, law: BernoulliLaw, rough: bool = False) -> Tensor:
+        logit = law.parameters[0]
+        gain = binary_information(logit.float() if rough else logit, self.beliefs)
+        return torch.stack([gain, torch.zeros_like(gain), torch.ones_like(gain)])
+
+    def _normal(self, law: NormalLaw) -> Tensor:
+        gain, negentropy = normal_information(law, self.beliefs)
+        limit = 0.008 * self.whole.plan.strictness
+        error = negentropy / (2 * gain.abs() + 1e-30)
+        return torch.stack([gain, error, 1 - ramp(negentropy, limit, 1.5 * limit)])
+
+    def _by_levels(self, law: Law) -> Tensor:
         step = Step.of(law, self.beliefs, self.whole.plan.strictness**-0.5)
         mass = step.average(step.probability)
         if self._values is None:
@@ -119,9 +148,7 @@ class Pool:
             after, before = self._scores(step, mass)
             gains = (mass * after).sum(0) / mass.sum(0) - before
         gain = self.beliefs.mass.flatten().to(gains) @ gains.flatten(0, 1)
-        missed, trust = step.doubt(mass)
-        trust = trust.nan_to_num() * valid * gain.isfinite()
-        return torch.stack([gain.nan_to_num(0, 0, 0), missed.nan_to_num(), trust])
+        return torch.stack([gain, *step.doubt(mass)])
 
     def _scores(self, step: Step, mass: Tensor) -> tuple[Tensor, Tensor]:
         """The score after each level, as `J x G x S x C`, and before, as `G x S x C`."""

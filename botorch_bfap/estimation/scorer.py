@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from botorch_bfap.base.numerics import squared_length
 from botorch_bfap.beliefs.root import FOLDS, Nodes, Root
 from botorch_bfap.partition.plan import Plan
-from botorch_bfap.partition.posteriors import LocalNodes, Posteriors
+from botorch_bfap.partition.posteriors import Posteriors
 from botorch_bfap.targets.target import Belief, Lens
 
 #: The standard error worth reaching for MI about all parameters: absolute, and relative.
-ACCURACY = (0.0027, 0.0027)
+ACCURACY = (0.003, 0.003)
 
 
 @dataclass(frozen=True)
@@ -25,50 +26,72 @@ class _Before:
 
 
 class Scorer:
-    """Maps P posteriors to columns: the gain, controls of mean zero, and the gain on each fold."""
+    """Maps P posteriors to columns: the gain, controls of mean zero, and the gain on each fold.
+
+    For any function of theta, the regions' means must average to the root's mean. What the regions
+    at hand miss in such means foretells what they miss in the gain.
+    """
 
     def __init__(self, root: Root, lens: Lens | None, plan: Plan) -> None:
         self.root, self.lens, self.plan = root, lens, plan
-        self._before: dict[tuple[int, int], tuple[Nodes, _Before]] = {}
-        self.controls = max(0, plan.coarse // 4 - 1)
-        self.controls = self.before(root.shared(plan.shared, plan.seed)).controls.shape[1]
+        self._before: dict[int, tuple[Nodes, _Before]] = {}
+        self._pairs = torch.triu_indices(root.dim, root.dim, device=root.like.device)
+        # A regression needs several regions for each control, so it takes the likeliest first.
+        most = plan.coarse // 4
+        self._linear = not root.is_finite and 2 * root.dim <= most
+        self._quadratic = self._linear and root.dim + self._pairs.shape[1] < most - 3
+        self._waves = self._quadratic and 10 * root.dim < most
+        found = self.before(root.shared(plan.shared, plan.seed)).controls.shape[1]
+        self.controls = min(found, max(0, most - 1))
 
     def goal(self, value: Tensor) -> Tensor:
         """The standard error to aim for. Small gains get a relative one, so that they rank."""
         absolute, relative = self.lens.accuracy if self.lens else ACCURACY
         size = (value.square() + 1e-24).sqrt()
-        return 1 / (1 / (absolute + relative * size) + 1 / (0.03 * size)) + 1e-11
+        return (
+            1 / (1 / (absolute + relative * size).square() + 1 / (0.03 * size).square()).sqrt()
+            + 1e-11
+        )
 
-    def _controls(self, nodes: Nodes | LocalNodes, values: Tensor | None) -> Tensor:
-        controls = self.root.controls(nodes.z, nodes.log_density)
-        if self.root.dim > self.plan.coarse // 8:
-            controls = controls[..., :2]
+    def _control_means(
+        self, weights: Tensor, z: Tensor, log_density: Tensor, values: Tensor | None
+    ) -> Tensor:
+        """Sum the controls over `P x n` nodes by `P x 1 x n` weights."""
+        parts = [weights @ self.root.bounded(log_density)[..., None]]
         if self.lens and self.lens.controls and values is not None:
-            controls = torch.cat(
-                [self.lens.controls(values).reshape(*nodes.z.shape[:-1], -1), controls], -1
-            )
-        return controls[..., : self.controls]
+            parts.insert(0, weights @ self.lens.controls(values))
+        if not self.root.is_finite:
+            parts.append(weights @ squared_length(z)[..., None])
+        if self._linear:
+            parts.append(weights @ z)
+        if self._quadratic:
+            second = (z * weights.mT).mT @ z
+            parts.append(second[:, None, self._pairs[0, 1:], self._pairs[1, 1:]])
+        if self._waves:
+            angles = torch.cat([z, 2 * z], -1)
+            parts.append(weights @ torch.cat([angles.sin(), angles.cos()], -1))
+        return torch.cat(parts, -1)[:, 0]
 
     def before(self, nodes: Nodes) -> _Before:
-        key = (id(nodes), len(nodes))
-        if key not in self._before:
-            with torch.inference_mode(False), torch.no_grad():
-                self._before[key] = nodes, self._look(nodes)
-        return self._before[key][1]
+        if id(nodes) not in self._before:
+            moves = torch.is_grad_enabled() and self.lens is not None and self.lens.moves
+            with torch.inference_mode(False), torch.set_grad_enabled(moves):
+                self._before[id(nodes)] = nodes, self._look(nodes)
+        return self._before[id(nodes)][1]
 
     def _look(self, nodes: Nodes) -> _Before:
-        if self.lens is None:
-            controls = self._controls(nodes, None)
-            zeros = controls.new_zeros(FOLDS)
-            return _Before(zeros, controls, torch.cat([zeros[:1], nodes.weights @ controls]), zeros)
-        values = self.lens.read({name: value[None] for name, value in nodes.theta.items()})
-        controls = self._controls(nodes, values)
-        score = folds = self.lens.score(Belief([(nodes.weights[None, None], values)]))
-        if not self.root.is_finite:
-            weights = FOLDS * nodes.weights.reshape(FOLDS, 1, -1)
-            folds = self.lens.score(Belief([(weights, values[0].unflatten(0, (FOLDS, -1)))]))
+        lens, ones = self.lens, torch.ones_like(nodes.weights)[:, None, None]
+        values = lens.read({k: v[None] for k, v in nodes.theta.items()})[0] if lens else ones[:, 0]
+        each = nodes.z[:, None], nodes.log_density[:, None], values[:, None]
+        controls = self._control_means(ones, *each)
+        score = folds = controls.new_zeros(1)
+        if lens and not lens.absolute:
+            score = folds = lens.score(Belief([(nodes.weights[None, None], values[None])]))
+            if not self.root.is_finite:
+                weights = FOLDS * nodes.weights.reshape(FOLDS, 1, -1)
+                folds = lens.score(Belief([(weights, values.unflatten(0, (FOLDS, -1)))]))
         baseline = torch.cat([score, nodes.weights @ controls])
-        return _Before(values[0], controls, baseline, folds.expand(FOLDS))
+        return _Before(values, controls, baseline, folds.expand(FOLDS))
 
     def _score(self, posteriors: Posteriors, shared: Tensor, local: Tensor | None) -> Tensor:
         if self.lens is None:
@@ -78,17 +101,26 @@ class Scorer:
             parts.append((posteriors.local[:, None], local))
         return self.lens.score(Belief(parts))
 
-    def __call__(self, posteriors: Posteriors, shared: Nodes, *, audit: bool) -> Tensor:
+    def __call__(
+        self, posteriors: Posteriors, shared: Nodes, *, audit: bool, controls: bool = True
+    ) -> Tensor:
         before, nodes = self.before(shared), posteriors.nodes
         local = self.lens.read(nodes.theta) if self.lens and nodes else None
-        controls = posteriors.mean(before.controls, lambda own: self._controls(own, local))
         score = self._score(posteriors, before.values, local)
-        columns = torch.cat([score[:, None], controls], -1) - before.baseline
-        if self.lens and posteriors.local is not None:
-            # On shared nodes, the root's error cancels the regions'. On local ones it would not.
-            finer = self.before(self.root.shared(self.lens.finer * len(shared), self.plan.seed + 1))
-            reliance = posteriors.local.sum(-1)
-            columns = columns - reliance[:, None] * (finer.baseline - before.baseline)
+        baseline, reliance = before.baseline, posteriors.reliance
+        columns = score[:, None] - baseline[0]
+        if controls:
+            means = score.new_zeros(len(score), len(baseline) - 1)
+            if posteriors.shared is not None:
+                means = means + posteriors.shared @ before.controls.to(posteriors.shared)
+            if posteriors.local is not None and nodes:
+                weights = posteriors.local[:, None]
+                means = means + self._control_means(weights, nodes.z, nodes.log_density, local)
+                # The root's error on shared nodes cancels the regions'. On local ones it would not.
+                size = (self.lens.finer if self.lens else 8) * len(shared)
+                finer = self.before(self.root.shared(size, self.plan.seed + 1))
+                baseline = torch.lerp(baseline, finer.baseline, reliance[:, None])
+            columns = torch.cat([score[:, None], means], -1) - baseline
         if not audit:
             return columns
         if self.root.is_finite:
@@ -98,9 +130,7 @@ class Scorer:
             for fold in range(FOLDS):
                 part = slice(fold * size, (fold + 1) * size)
                 replicate = posteriors.replicate(part, FOLDS, fold % 2)
-                drift = before.folds[fold] - before.baseline[0]
-                if posteriors.local is not None:
-                    drift = drift * (1 - posteriors.local.sum(-1))
+                drift = (before.folds[fold] - before.baseline[0]) * (1 - reliance)
                 change = self._score(replicate, before.values[part], local) - score - drift
                 each.append(columns[:, 0] + change)
         return torch.cat([columns, torch.stack(each, -1)], -1)

@@ -34,7 +34,6 @@ class Audit:
     noise: Tensor
     bias: Tensor  # B
     work: Tensor  # B
-    is_listed: Tensor  # B, whether every outcome has a region of its own
     partition: Callable[[int], Partition]
 
     @property
@@ -48,6 +47,13 @@ class Tally:
     audit: Audit | None = None
     #: Carries on to a larger budget, and towards a tolerance if there is one.
     resume: Callable[[int, float | None], "Tally"] | None = None
+
+    def repeated(self, size: int) -> "Tally":
+        """One batch's tally, for each of `size` batches."""
+        if (audit := self.audit) is None:
+            return Tally(self.value.expand(size))
+        tensors = (t.expand(size, *t.shape[1:]) for t in (audit.noise, audit.bias, audit.work))
+        return Tally(self.value.expand(size), Audit(*tensors, lambda _: audit.partition(0)))  # type: ignore[call-arg]
 
 
 #: Batches, the weight of a tally for them, and the tally.
@@ -81,7 +87,6 @@ def combine(size: int, terms: Sequence[Term]) -> Tally:
     work = like.new_zeros(size)
     for (index, share, _), audit in zip(terms, audits):
         work[index] = work[index].maximum(audit.work * (share != 0))
-    is_listed = total([(~audit.is_listed).to(like) for audit in audits], absolute=True) == 0
 
     def partition(batch: int) -> Partition:
         says = [
@@ -91,7 +96,7 @@ def combine(size: int, terms: Sequence[Term]) -> Tally:
         return audits[lead].partition(int((terms[lead][0] == batch).nonzero()))
 
     bias = total([audit.bias for audit in audits], absolute=True)
-    audit = Audit(noise.detach(), bias.detach(), work, is_listed, partition)
+    audit = Audit(noise.detach(), bias.detach(), work, partition)
     steps = [tally.resume for *_, tally in terms if tally.resume]
 
     def resume(budget: int, tolerance: float | None) -> Tally:

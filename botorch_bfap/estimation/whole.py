@@ -15,7 +15,7 @@ from botorch_bfap.estimation.tally import Audit, Partition, Tally, Term, combine
 from botorch_bfap.partition.batch import Batch
 from botorch_bfap.partition.listing import Listing, count_outcomes
 from botorch_bfap.partition.plan import Plan
-from botorch_bfap.partition.regions import Splitting
+from botorch_bfap.partition.splitting import Splitting
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,13 @@ class Whole:
             cost = (int(outcomes[few].max()) + rows) * len(self.alone)
             for index in few.split(block_size(outcomes, cost)):
                 tally, trust = self.listed(
-                    batch[index], Listing.of(self.root, batch[index], self.alone)
+                    batch[index],
+                    Listing.of(
+                        self.root,
+                        batch[index],
+                        self.alone,
+                        rough=self.plan.rough and not self.root.is_finite,
+                    ),
                 )
                 terms.append((index, trust, tally))
                 rest = rest.index_put((index,), 1 - trust)
@@ -49,7 +55,8 @@ class Whole:
         (many,) = rest.nonzero(as_tuple=True)
         if len(many):
             shared = len(self.root.shared(self.plan.shared, self.plan.seed))
-            cost = self.plan.coarse * (shared + self.plan.local * (rows + self.plan.dim) // 4)
+            # Tables are passed over few times, so large blocks that spread the overhead win.
+            cost = self.plan.coarse * (shared + self.plan.local * (rows + self.plan.dim) // 8) // 2
             for index in many.split(block_size(outcomes, cost)):
                 splitting = self.coarse(batch[index], spent[index])
                 terms.append((index, rest[index], self.refined(splitting)))
@@ -58,7 +65,7 @@ class Whole:
     def listed(self, batch: Batch, listing: Listing) -> tuple[Tally, Tensor]:
         """The gain, and how far to trust it: too few nodes for each outcome would bias it low."""
         mass = listing.mass
-        scores = self.scorer(listing.posteriors, self.alone, audit=self.audit)
+        scores = self.scorer(listing.posteriors, self.alone, audit=self.audit, controls=False)
         scores = scores.unflatten(0, mass.shape)
         value = (mass * scores[..., 0]).sum(-1)
         coarseness = (mass * listing.posteriors.concentration.reshape_as(mass)).sum(-1)
@@ -75,9 +82,7 @@ class Whole:
             noise, bias = fold_errors(value, (own * scores[..., -FOLDS:]).sum(1))
             partition = partial(self._partition, batch, mass, scores[..., 0], listing.records)
             work = (mass > 0).sum(-1).to(mass)
-            return Tally(
-                value, Audit(noise, bias + self.slack(value), work, work > 0, partition)
-            ), trust
+            return Tally(value, Audit(noise, bias + self.slack(value), work, partition)), trust
 
     def coarse(self, batch: Batch, spent: Tensor) -> Splitting:
         score = partial(self.scorer, audit=self.audit)
@@ -105,7 +110,7 @@ class Whole:
                 bias = bias + missed
         gain = regions.scores[..., 0].detach()
         partition = partial(self._partition, splitting.batch, average.mass, gain, regions.records)
-        audit = Audit(torch.cat([noise, spread], 1), bias, splitting.work, value.isnan(), partition)
+        audit = Audit(torch.cat([noise, spread], 1), bias, splitting.work, partition)
 
         def resume(budget: int, tolerance: float | None) -> Tally:
             plan = replace(self.plan, budget=budget)

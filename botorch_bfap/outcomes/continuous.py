@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.distributions import ExpTransform, SigmoidTransform
 
 from botorch_bfap.base.noise import normal_scores
-from botorch_bfap.base.numerics import LOG_2PI, arange, safe_log
+from botorch_bfap.base.numerics import LOG_2PI, arange, compact, safe_log
 from botorch_bfap.outcomes.law import ExponentialLaw, Law, on_host, smooth_quantile
 
 
 def once_per_value(fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Apply an elementwise function without repeating it along broadcast dimensions."""
-    return fn(x[tuple(slice(None if step else 1) for step in x.stride())]).expand_as(x)
+    return fn(compact(x)).expand_as(x)
 
 
 def gamma_quantile(u: Tensor, shape: Tensor) -> Tensor:
@@ -69,14 +69,20 @@ class NormalLaw(Law):
         loc, log_scale = self.parameters
         average, squares = records.unbind(-1)
         n = counts[:, None]
-        total = -(n @ log_scale.mT)
         # Centring keeps the expanded square exact for outcomes in raw units.
-        centre = average.detach().median(1, keepdim=True).values
+        centre = average if average.shape[1] == 1 else average.detach().median(1, True).values
         y, offset = average - centre, loc - centre
+        spread = squares + n * y * y
+        if log_scale.stride(-1) == 0:
+            total = spread.sum(-1, keepdim=True) + n @ (offset * offset).mT
+            if y.shape[1] > 1:
+                total = torch.baddbmm(total, n * y, offset.mT, alpha=-2)
+            constant = -n.sum(-1, keepdim=True) * log_scale[:, None, :, 0]
+            return torch.addcmul(constant, total, self.precision[:, None, :, 0], value=-0.5)
         pull = offset * self.precision
-        total = torch.baddbmm(total, n, (pull * offset).mT, alpha=-0.5)
-        total = torch.baddbmm(total, n * y, pull.mT)
-        return total.baddbmm_(squares + n * y * y, self.precision.mT, alpha=-0.5)
+        total = -(n @ torch.addcmul(log_scale, pull, offset, value=0.5).mT)
+        total = torch.baddbmm(total, spread, self.precision.mT, alpha=-0.5)
+        return total if y.shape[1] == 1 else total.baddbmm_(n * y, pull.mT)
 
     def linearise(self, records: Tensor, counts: Tensor) -> list[tuple[Tensor, Tensor]]:
         n, residual = counts[:, None], records[..., 0] - self.parameters[0]

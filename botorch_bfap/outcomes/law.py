@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributions import Transform
 from torch.distributions.transforms import identity_transform
 
-from botorch_bfap.base.numerics import in_blocks
+from botorch_bfap.base.numerics import compact, in_blocks
 
 
 class Law:
@@ -63,7 +63,7 @@ class Law:
 
     def checksum(self) -> Tensor:
         """`B x N` numbers, which are finite where the law is valid."""
-        return torch.stack([p.detach().flatten(2).sum(-1) for p in self.parameters]).sum(0)
+        return torch.stack([compact(p.detach(), -1).sum(-1) for p in self.parameters]).sum(0)
 
     @property
     def mean(self) -> Tensor:
@@ -141,6 +141,10 @@ class ExponentialLaw(Law):
     def log_normaliser(self) -> Tensor:
         raise NotImplementedError
 
+    def total_normaliser(self, counts: Tensor) -> Tensor:
+        """A summed over the rows and their replicates: `B x N`."""
+        return (counts[:, None] @ self.log_normaliser.mT)[:, 0]
+
     def record(self, y: Tensor, counts: Tensor) -> Tensor:
         return (y * counts)[..., None]
 
@@ -148,7 +152,7 @@ class ExponentialLaw(Law):
         return records[..., 0] / counts[:, None].clamp_min(1)
 
     def log_likelihood(self, records: Tensor, counts: Tensor) -> Tensor:
-        total = -(counts[:, None] @ self.log_normaliser.mT)
+        total = -self.total_normaliser(counts)[:, None]
         for statistic, eta in zip(records.unbind(-1), self.natural):
             total = torch.baddbmm(total, statistic, eta.mT)
         return total

@@ -28,6 +28,12 @@ class Batch:
     def __getitem__(self, index: Any) -> "Batch":
         return Batch(self.X[index], self.counts[index])
 
+    @staticmethod
+    def same(a: "Batch | None", b: "Batch | None") -> bool:
+        if a is None or b is None:
+            return a is b
+        return torch.equal(a.X, b.X) and torch.equal(a.counts, b.counts)
+
     def after(self, earlier: "Batch") -> "Batch":
         """Put the rows of one earlier batch before each of these, where they keep their noise."""
         X, counts = earlier.X.expand(len(self), -1, -1), earlier.counts.expand(len(self), -1)
@@ -69,7 +75,7 @@ def log_likelihood(law: Law, invalid: Tensor | None, records: Tensor, counts: Te
     result = law.log_likelihood(records, counts)
     if invalid is not None:
         result = result.masked_fill(invalid[:, None], torch.nan)
-    return log_weight(result)
+    return result if result.detach().sum().isfinite() else log_weight(result)
 
 
 def sound_law(root: Root, theta: Theta, X: Tensor) -> tuple[Law, Tensor | None]:
@@ -111,6 +117,8 @@ class Outcomes:
         """The law at `P x n` nodes, and which are invalid."""
         batches, regions = self.records.shape[:2]
         theta = {k: v.reshape(batches, -1, *v.shape[2:]) for k, v in theta.items()}
+        if not self.batch.X.requires_grad:
+            return self.root.law(theta, self.batch.X).regrouped(regions), None
         law, invalid = sound_law(self.root, theta, self.batch.X)
         if invalid is not None:
             invalid = invalid.reshape(batches * regions, -1)

@@ -17,6 +17,7 @@ from botorch_bfap.base.numerics import (
     invert_lower,
     log_diagonal,
     log_weight,
+    squared_length,
     tilt,
 )
 from botorch_bfap.outcomes.law import on_host
@@ -58,7 +59,7 @@ class Gaussians:
 
     def distance(self, z: Tensor) -> Tensor:
         """Half the squared Mahalanobis distance of `P x n x d` points."""
-        return ((z - self.mean[:, None]) @ self.factor).square().sum(-1) / 2
+        return squared_length((z - self.mean[:, None]) @ self.factor) / 2
 
     def distance_terms(self) -> Tensor:
         """`distance` as coefficients of `quadratic_terms`, for points common to all regions."""

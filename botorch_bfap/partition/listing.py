@@ -19,13 +19,13 @@ class Listing:
     posteriors: Posteriors
 
     @staticmethod
-    def of(root: Root, batch: Batch, shared: Nodes) -> "Listing":
+    def of(root: Root, batch: Batch, shared: Nodes, *, rough: bool = False) -> "Listing":
         law, invalid = batch.law(root, shared)
         levels = law.levels(batch.counts)
         assert levels is not None
         records, log_base = list_outcomes(law, batch.counts, levels)
         table = log_likelihood(law, invalid, records, batch.counts)
-        posteriors = reweight(table.flatten(0, 1), shared.weights)
+        posteriors = reweight(table, shared.weights, rough=rough)
         log_mass = posteriors.log_evidence.reshape_as(log_base) + log_weight(log_base)
         return Listing(records, log_mass.softmax(-1), posteriors)
 

@@ -9,15 +9,14 @@ from torch import Tensor
 from botorch_bfap.base.noise import Stream, uniforms
 from botorch_bfap.base.numerics import arange, cholesky, invert_lower, log_diagonal, moments, pick
 from botorch_bfap.beliefs.root import FOLDS, Nodes, Root
+from botorch_bfap.partition.average import Average
 from botorch_bfap.partition.gaussians import rule
 from botorch_bfap.partition.listing import Listing
 from botorch_bfap.partition.plan import Plan
 from botorch_bfap.partition.posteriors import Posteriors
-from botorch_bfap.partition.regions import Average, Splitting, gather
+from botorch_bfap.partition.sharpening import gather
+from botorch_bfap.partition.splitting import Splitting
 from botorch_bfap.priors.chart import Theta
-
-#: Posteriors this close to Gaussians, in nats on average, are replaced by them.
-NEARLY_GAUSSIAN = 0.1
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,7 @@ class Beliefs:
     mass: Tensor  # G x S
     records: Tensor | None = None  # (G S) x k x ...: each region's pending outcome
     is_exact: bool = False
+    standard: Tensor | None = None  # G x n x d: where the beliefs are Gaussian, whitened nodes
 
     @staticmethod
     def on(
@@ -44,24 +44,34 @@ class Beliefs:
         return Beliefs.on(root, shared, weights, mass, listing.records[0])
 
     @staticmethod
-    def split(root: Root, splitting: Splitting, plan: Plan, size: int) -> "Beliefs":
-        """Take the first regions of a partition, each with about `size` nodes of its own."""
-        count = plan.coarse if root.is_finite else plan.pool_regions
+    def split(root: Root, splitting: Splitting, plan: Plan, size: int, slack: float) -> "Beliefs":
+        """Take the first regions of a partition, each with about `size` nodes of its own.
+
+        Posteriors within `slack` nats of Gaussians are replaced by them, which needs fewest nodes.
+        """
         regions, shared = splitting.regions, root.shared(plan.shared, plan.seed)
-        controls = regions.scores[:, :count, 1 : 1 + min(splitting.controls, count // 4)]
-        average = Average.of(regions.weight[:, :count], regions.scores[:, :count, 0], controls)
-        mass, records = average.weights[0], regions.records[0, :count]
+
+        def first(count: int) -> tuple[Tensor, Tensor]:
+            count = min(count, len(splitting.stages[0].index))
+            gain, controls = regions.scores[:, :count, 0], regions.scores[:, :count, 1:]
+            controls = controls[..., : min(splitting.controls, count // 4)]
+            mass = Average.of(regions.weight[:, :count], gain, controls).weights[0]
+            return mass, regions.records[0, :count]
+
         plain = splitting.stages[0].posteriors.shared
         if root.is_finite and plain is not None:
-            return Beliefs.on(root, shared, plain, mass, records)
-        summary = gather(splitting.stages, lambda part: _summary(part, shared))[:count]
+            return Beliefs.on(root, shared, plain, *first(plan.coarse))
+        mass, records = first(plan.pool_regions)
+        summary = gather(splitting.stages, lambda part: _summary(part, shared))[: len(mass)]
         negentropy, mean, covariance = summary.split([1, root.dim, root.dim**2], -1)
-        if average.mass[0] @ negentropy[:, 0] < NEARLY_GAUSSIAN * plan.strictness:
-            z, weights = _gaussian_nodes(mean, covariance.unflatten(1, (root.dim, -1)), size, plan)
+        e = None
+        if mass.abs() @ negentropy[:, 0] < slack * plan.strictness:
+            e, weights = _standard_nodes(len(mass), size, plan, mean)
+            z = mean[:, None] + e @ cholesky(covariance.unflatten(1, (root.dim, -1))).mT
         else:
-            z = _resampled(splitting, shared, max(64, 4 * size), plan.seed)[:count]
+            z = _resampled(splitting, shared, max(64, 4 * size), plan.seed)[: len(mass)]
             weights = torch.full_like(z[..., 0], 1 / z.shape[1])
-        return Beliefs(root.theta(z), weights[:, None], mass[:, None], records)
+        return Beliefs(root.theta(z), weights[:, None], mass[:, None], records, standard=e)
 
     def replicates(self) -> list["Beliefs"]:
         """Smaller, independent versions, whose spread gives an error."""
@@ -76,34 +86,29 @@ class Beliefs:
             total = weights.sum(-1)
             mass = self.mass[index[0]] * total
             theta = {name: value[index] for name, value in self.theta.items()}
-            found.append(Beliefs(theta, weights / total[..., None], mass / mass.sum()))
+            standard = None if self.standard is None else self.standard[index]
+            found.append(
+                Beliefs(theta, weights / total[..., None], mass / mass.sum(), standard=standard)
+            )
         return found
 
 
 def _summary(posteriors: Posteriors, shared: Nodes) -> Tensor:
     """Each region's distance from a Gaussian, its mean and its flattened covariance."""
-    weights, z = posteriors.points(shared)
+    weights, z, log_density = posteriors.points(shared)
     mean, covariance = moments(weights, z)
-    entropy = (
-        -posteriors.divergence
-        - posteriors.mean(shared.log_density[:, None], lambda nodes: nodes.log_density[..., None])[
-            :, 0
-        ]
-    )
+    entropy = -posteriors.divergence - (weights * log_density.clamp_min(-1e3)).sum(-1)
     gaussian = log_diagonal(cholesky(covariance)) + z.shape[-1] * (1 + math.log(2 * math.pi)) / 2
     negentropy = (gaussian - entropy).abs().nan_to_num(10.0).clamp_max(10)
     return torch.cat([negentropy[:, None], mean, covariance.flatten(1)], -1)
 
 
-def _gaussian_nodes(mean: Tensor, covariance: Tensor, size: int, plan: Plan) -> tuple[Tensor, ...]:
-    """Nodes with exactly these moments."""
-    turn = torch.arange(len(mean), device=mean.device)
-    pairs = -(-size // 2)
-    e, weights = rule(4 * pairs, plan.dim, plan.seed, turn, mean)
-    e, weights = e[:, : 2 * pairs], weights[:, : 2 * pairs]
+def _standard_nodes(groups: int, size: int, plan: Plan, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Weighted nodes with exactly the mean and covariance of N(0, I)."""
+    turn, size = torch.arange(groups, device=like.device), 2 * -(-size // 2)
+    e, weights = (part[:, :size] for part in rule(2 * size, plan.dim, plan.seed, turn, like))
     weights = weights / weights.sum(-1, keepdim=True)
-    e = e @ invert_lower(cholesky(moments(weights, e)[1])).mT
-    return mean[:, None] + e @ cholesky(covariance).mT, weights
+    return e @ invert_lower(cholesky(moments(weights, e)[1])).mT, weights
 
 
 def _resampled(splitting: Splitting, shared: Nodes, size: int, seed: int) -> Tensor:
@@ -112,7 +117,7 @@ def _resampled(splitting: Splitting, shared: Nodes, size: int, seed: int) -> Ten
     shift = uniforms(len(like), 1, seed, Stream.POOL, like)
     result, best = like.new_zeros(len(like), size, shared.z.shape[1]), torch.zeros_like(like)
     for stage in splitting.stages:
-        weights, z = stage.posteriors.points(shared)
+        weights, z, _ = stage.posteriors.points(shared)
         chosen = pick(weights, (arange(size, like) + shift[stage.index]) / size)
         leads = stage.share > best[stage.index]
         index = stage.index[leads]

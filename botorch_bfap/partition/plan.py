@@ -20,6 +20,10 @@ class Plan:
     dim: int
     #: How many times the usual local nodes the target needs.
     detail: int = 1
+    #: Whether tables over the shared nodes may be float32.
+    rough: bool = False
+    #: If False, all regions are split and sharpened alike. It exists to measure the difference.
+    best_first: bool = True
 
     def _scaled(self, default: int, power: float) -> int:
         """The power of two nearest to default x (relative budget)^power."""
@@ -44,6 +48,11 @@ class Plan:
     def local(self) -> int:
         usual = max(32, 4 * math.ceil(1.25 * self.dim))
         return usual * self._scaled(1, 0.2) * self.detail
+
+    def block(self, rows: int) -> int:
+        """Regions of one batch to survey at once, so that memory stays bounded."""
+        most = 2**23 // (self.local * (rows + self.dim**2 // 4) + self.shared)
+        return max(16, min(1 << most.bit_length() >> 1, max(256, self.pool_regions)))
 
     @property
     def strictness(self) -> float:

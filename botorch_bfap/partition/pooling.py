@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from botorch_bfap.base.numerics import safe_log
+from botorch_bfap.base.numerics import safe_log, squared_length
 from botorch_bfap.beliefs.root import Nodes
 from botorch_bfap.partition.batch import Outcomes
 from botorch_bfap.partition.gaussians import Gaussians, widening
@@ -38,10 +38,13 @@ class Component:
         """The log of nodes per volume, at `P x n x d` points."""
         return self.peak - self.gaussians.distance(z) / self.width**2
 
-    def rarity(self, shared: Nodes) -> Tensor:
+    def rarity(self, shared: Nodes, dtype: torch.dtype) -> Tensor:
         """At each shared node, the log of shared over local nodes per volume: `P x N`."""
         distance = self.gaussians.distance_terms() / self.width**2
-        return torch.cat([-self.peak, torch.ones_like(self.peak), distance], -1) @ shared.terms
+        terms = torch.cat([-self.peak, torch.ones_like(self.peak), distance], -1)
+        # The terms of a narrow Gaussian cancel, and so need full precision.
+        exact = terms.dtype if distance.abs().max() > 1e3 else dtype
+        return (terms.to(exact) @ shared.terms.to(exact)).to(dtype)
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class Pool:
 
     outcomes: Outcomes
     shared: Nodes
+    table: Tensor  # P x N log likelihoods at the shared nodes
     plain: Posteriors  # on the shared nodes alone
     source: Tensor  # P x d: the parameter behind each outcome, an exact draw from its posterior
     components: tuple[Component, ...] = ()
@@ -66,6 +70,7 @@ class Pool:
         return Pool(
             self.outcomes.take(index),
             self.shared,
+            self.table[index],
             self.plain[index],
             self.source[index],
             tuple(component[index] for component in self.components),
@@ -79,10 +84,11 @@ class Pool:
     ) -> "Pool":
         """Add the nodes of a rule. A region's `strength`, from 0 to 1, fades them in."""
         component = Component(gaussians, safe_log(strength * e.shape[1])[:, None], e.shape[1])
-        log_volume = weights.log() + e.square().sum(-1) / 2 - gaussians.log_peak
+        log_volume = weights.log() + squared_length(e) / 2 - gaussians.log_peak
         z = torch.cat([gaussians.place(e), self.source[:, None]], 1)
         nodes, source_height = LocalNodes.at(self.outcomes, z, log_volume)
-        rarity = component.rarity(self.shared)
+        assert self.plain.shared is not None
+        rarity = component.rarity(self.shared, self.plain.shared.dtype)
         if self.nodes is not None and self.rarity is not None:
             nodes, rarity = self.nodes.joined(nodes), -torch.logaddexp(-self.rarity, -rarity)
         components = (*self.components, component)
@@ -106,14 +112,14 @@ class Pool:
         own = torch.cat([part.split([*sizes, 1], 1)[i] for i, part in enumerate(each)], 1)
         log_local = self.nodes.height + self.nodes.log_volume + own - frequency[:, :-1]
         shared = self.plain.shared * self.rarity.sigmoid()
-        log_shared = safe_log(shared.sum(-1)) + self.plain.log_evidence
+        log_shared = safe_log(shared.sum(-1)).to(log_local) + self.plain.log_evidence
         log_evidence = log_local.logsumexp(-1).logaddexp(log_shared)
         scale = (self.plain.log_evidence - log_evidence).clamp_max(60).exp()
-        posteriors = Posteriors(
-            log_evidence,
-            shared * scale[:, None],
-            self.plain.shared_log_likelihood,
-            (log_local - log_evidence[:, None]).clamp_min(-60).exp(),
-            self.nodes,
+        # Dropping what is negligible keeps slow subnormal numbers out of the table.
+        scale = scale * (scale > 1e-12)
+        local = (log_local - log_evidence[:, None]).clamp_min(-60).exp()
+        shared = shared * scale[:, None].to(shared)
+        posteriors = replace(
+            self.plain, log_evidence=log_evidence, shared=shared, local=local, nodes=self.nodes
         )
         return posteriors, torch.sigmoid(self.source_height - frequency[:, -1] - log_evidence)

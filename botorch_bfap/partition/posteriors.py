@@ -1,19 +1,18 @@
 """A region's posterior: the shared nodes reweighted, pooled with nodes of its own."""
 
-import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from botorch_bfap.base.numerics import safe_log
+from botorch_bfap.base.numerics import LOG2_E
 from botorch_bfap.beliefs.root import Nodes
 from botorch_bfap.partition.batch import Outcomes
 from botorch_bfap.priors.chart import Theta
 
-LOG2_E = 1 / math.log(2)
+#: A log ratio this far below zero marks a node without weight.
+DEEP = 1e3
 
 
 @dataclass(frozen=True)
@@ -65,11 +64,15 @@ class LocalNodes:
 
 @dataclass(frozen=True)
 class Posteriors:
-    """The posteriors of P regions. Each row of `shared` and `local` together sums to one."""
+    """The posteriors of P regions. Each row of `shared` and `local` together sums to one.
+
+    Tables over the shared nodes are centred on each region's best node, and may be float32.
+    """
 
     log_evidence: Tensor  # P
-    shared: Tensor | None  # P x N
-    shared_log_likelihood: Tensor | None  # P x N
+    shared: Tensor | None = None  # P x N
+    top: Tensor | None = None  # P, the highest log likelihood at a shared node
+    bits_below: Tensor | None = None  # P x N, the log likelihood less `top`, in bits
     local: Tensor | None = None  # P x n
     nodes: LocalNodes | None = None
 
@@ -80,63 +83,75 @@ class Posteriors:
     @cached_property
     def concentration(self) -> Tensor:
         """The sum of squared weights: one over the effective number of nodes."""
-        parts = [w for w in (self.shared, self.local) if w is not None]
-        return torch.stack([torch.linalg.vector_norm(w, dim=-1) for w in parts]).square().sum(0)
+        norms = [
+            torch.linalg.vector_norm(w, dim=-1) for w in (self.shared, self.local) if w is not None
+        ]
+        return torch.stack(norms).to(self.log_evidence).square().sum(0)
+
+    @cached_property
+    def reliance(self) -> Tensor:
+        """The share of each posterior that its local nodes carry."""
+        return torch.zeros_like(self.log_evidence) if self.local is None else self.local.sum(-1)
 
     @property
     def divergence(self) -> Tensor:
-        """The Kullback-Leibler divergence from the root."""
-        total = -self.log_evidence
-        if self.shared is not None and self.shared_log_likelihood is not None:
-            total = total + (self.shared * self.shared_log_likelihood).sum(-1)
+        """The Kullback-Leibler divergence from the root: E log likelihood - log evidence."""
+        total = torch.zeros_like(self.log_evidence)
+        if self.shared is not None and self.top is not None and self.bits_below is not None:
+            lead = (self.top - self.log_evidence).clamp_min(-DEEP)
+            total = (
+                torch.linalg.vecdot(self.shared, self.bits_below) / LOG2_E
+                + (1 - self.reliance) * lead
+            )
         if self.local is not None and self.nodes is not None:
-            total = total + (self.local * self.nodes.log_likelihood).sum(-1)
+            ratio = (self.nodes.log_likelihood - self.log_evidence[:, None]).clamp_min(-DEEP)
+            total = total + torch.linalg.vecdot(self.local, ratio)
         return total
 
-    def mean(self, shared: Tensor, local: Callable[[LocalNodes], Tensor]) -> Tensor:
-        """The `P x F` mean of values: `N x F` at the shared nodes, `P x n x F` at local ones."""
-        each = [] if self.shared is None else [self.shared @ shared]
-        if self.local is not None and self.nodes is not None:
-            each.append((self.local[:, None] @ local(self.nodes))[:, 0])
-        return sum(each[1:], each[0])
-
-    def points(self, shared: Nodes) -> tuple[Tensor, Tensor]:
-        """All `P x n` weights, and their `P x n x d` nodes."""
-        pairs = []
+    def points(self, shared: Nodes) -> tuple[Tensor, ...]:
+        """All `P x n` weights, their `P x n x d` nodes, and the root's log density at them."""
+        parts = []
         if self.shared is not None:
-            pairs.append((self.shared, shared.z.expand(len(self.shared), -1, -1)))
+            z = shared.z.expand(len(self.shared), -1, -1)
+            parts.append((self.shared.to(z), z, shared.log_density.expand_as(self.shared)))
         if self.local is not None and self.nodes is not None:
-            pairs.append((self.local, self.nodes.z))
-        weights, z = zip(*pairs)
-        return torch.cat(weights, 1), torch.cat(z, 1)
+            parts.append((self.local, self.nodes.z, self.nodes.log_density))
+        return tuple(torch.cat(each, 1) for each in zip(*parts))
 
     def replicate(self, fold: slice, folds: int, half: int) -> "Posteriors":
         """The same posteriors, from one fold of the shared nodes and one half of the local ones."""
-        shared = log_likelihood = local = None
-        total = torch.zeros_like(self.log_evidence) + 1e-20
-        if self.shared is not None and self.shared_log_likelihood is not None:
+        shared = bits_below = local = None
+        total = torch.full_like(self.log_evidence, 1e-20)
+        if self.shared is not None and self.bits_below is not None:
             shared = folds * self.shared[:, fold] + 1e-20 / (fold.stop - fold.start)
-            log_likelihood = self.shared_log_likelihood[:, fold].maximum(
-                self.log_evidence[:, None] - 1e4
-            )
-            total = shared.sum(-1)
+            total, bits_below = shared.sum(-1).to(total), self.bits_below[:, fold]
         if self.local is not None and self.nodes is not None:
             local = 2 * self.local * (self.nodes.half == half)
             total = total + local.sum(-1)
-        scaled = lambda w: None if w is None else w / total[:, None]
+        scaled = lambda w: None if w is None else w / total[:, None].to(w)
         log_evidence = self.log_evidence + total.log()
-        return Posteriors(log_evidence, scaled(shared), log_likelihood, scaled(local), self.nodes)
+        return Posteriors(
+            log_evidence, scaled(shared), self.top, bits_below, scaled(local), self.nodes
+        )
 
 
-def reweight(log_likelihood: Tensor, weights: Tensor) -> Posteriors:
-    """Posteriors on the shared nodes alone, from `P x N` log likelihoods."""
-    top = log_likelihood.detach().amax(-1, keepdim=True)
-    shared = exp_below(log_likelihood, top) * weights
+def reweight(table: Tensor, weights: Tensor, *, rough: bool = False) -> Posteriors:
+    """Posteriors on the shared nodes alone, from `B x R x N` log likelihoods.
+
+    If `rough`, they are float32, unless a batch tells so little that rounding would show.
+    """
+    top = table.detach().amax(-1, keepdim=True)
+    rough = (
+        rough and not table.requires_grad and bool((top - table[..., :16]).mean((1, 2)).min() > 0.3)
+    )
+    dtype = torch.float32 if rough else table.dtype
+    bits = as_bits((table - top).to(dtype).flatten(0, 1))
+    shared = bits.exp2() * weights.to(dtype)
     total = shared.sum(-1, keepdim=True)
-    return Posteriors((top + safe_log(total))[:, 0], shared * total.reciprocal(), log_likelihood)
+    shared = shared / total if table.requires_grad else shared.mul_(total.reciprocal())
+    return Posteriors(top.flatten() + total[:, 0].to(top).log(), shared, top.flatten(), bits)
 
 
-def exp_below(x: Tensor, top: Tensor) -> Tensor:
-    """exp(x - top). Base 2 is faster on CPUs, and the floor avoids slow subnormal numbers."""
-    floor = -200.0 if x.dtype == torch.float64 else -50.0
-    return (x - top).mul_(LOG2_E).clamp_min_(floor).exp2_()
+def as_bits(nats: Tensor) -> Tensor:
+    """Convert log weights in place. exp2 is faster than exp, and the floor avoids subnormals."""
+    return nats.mul_(LOG2_E).clamp_min_(-200.0 if nats.dtype == torch.float64 else -40.0)

@@ -81,5 +81,5 @@ def _spread(
     gap = ((source[:, None] - crest[:, -1:]) @ axes * across) @ factor[:, -1]
     distance = (along + gap.square().sum((1, 2)) / 2) / widening(dim) ** 2
     frequency = log_peak[:, -1] - distance + math.log(size / widening(dim) ** dim)
-    posteriors = Posteriors(log_evidence, None, None, log_weights.softmax(-1), nodes)
+    posteriors = Posteriors(log_evidence, local=log_weights.softmax(-1), nodes=nodes)
     return posteriors, torch.sigmoid(source_height - frequency - log_evidence)

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from botorch_bfap.base.numerics import LOG_ZERO, arange, ramp, safe_log
+from botorch_bfap.base.numerics import LOG_ZERO, arange, compact, ramp, safe_log
 from botorch_bfap.beliefs.root import Root
+from botorch_bfap.outcomes.continuous import NormalLaw
 from botorch_bfap.outcomes.law import Law
 from botorch_bfap.partition.batch import Batch
 from botorch_bfap.partition.pending import Beliefs
-from botorch_bfap.partition.posteriors import exp_below
+from botorch_bfap.partition.posteriors import as_bits
 
 MAX_LEVELS = 128
 
@@ -22,7 +23,8 @@ def candidate_law(root: Root, beliefs: Beliefs, X: Tensor) -> tuple[Law, Tensor]
     """The law of `C x d` rows, as `G x n x C`, and which rows are valid at every node."""
     flat = {name: value.flatten(0, 1)[None] for name, value in beliefs.theta.items()}
     law = root.law(flat, X[None])
-    valid = torch.stack([p.detach()[0].sum(0) for p in law.parameters]).isfinite().all(0)
+    ones = X.new_ones(law.parameters[0].shape[1])
+    valid = sum(ones @ compact(p.detach()[0], -1) for p in law.parameters).isfinite().expand(len(X))  # type: ignore[union-attr]
     if not valid.all():
         law = law.map(lambda p: p.where(valid, 0.0))
     return law.regrouped(len(beliefs.weights)), valid
@@ -72,7 +74,7 @@ class Step:
             log_volume = (scale * spacing * x.cosh()).log() + law.link.log_abs_det_jacobian(t, y)
             log_probability = law.log_prob(y) + log_volume
         log_probability = log_probability.nan_to_num(-1e4, -1e4, -1e4)
-        probability = exp_below(log_probability, like.new_zeros(()))
+        probability = as_bits(log_probability.clone()).exp2_()
         return Step(beliefs, y.expand(-1, groups, 1, rows), log_probability, probability)
 
     def average(self, table: Tensor, power: int = 1) -> Tensor:
@@ -113,3 +115,31 @@ def binary_information(logit: Tensor, beliefs: Beliefs) -> Tensor:
     within = (mass[:, None] @ weights).flatten() @ certainty.flatten(0, 1)
     mean = (weights @ p).flatten(0, 1)
     return within - mass.flatten() @ (mean * safe_log(mean) + (1 - mean) * safe_log(1 - mean))
+
+
+def normal_information(law: NormalLaw, beliefs: Beliefs) -> tuple[Tensor, Tensor]:
+    """The same for Normal candidates, from moments, and the negentropy that went into it.
+
+    The outcome's entropy is a Gaussian's less a term in its skew and kurtosis, which is accurate
+    only while it is small. Unlike a grid, this holds however sharp the outcome is.
+    """
+    loc, log_scale = law.parameters
+    weights = beliefs.weights
+    log_scale = compact(log_scale, -1)
+    offset, noise = loc - weights @ loc, (2 * log_scale).exp()
+    squared, mean_noise = offset * offset, weights @ noise
+    spread, excess = weights @ squared, noise - mean_noise
+    third = weights @ (offset * torch.add(squared, excess, alpha=3))
+    fourth = weights @ (squared * torch.add(squared, excess, alpha=6)) - 3 * spread.square()
+    fourth = fourth + 3 * weights @ excess.square()
+    if beliefs.standard is not None:
+        # What is linear in a Gaussian has no kurtosis, whatever its few nodes show.
+        linear = (beliefs.standard @ ((beliefs.standard.mT * weights) @ offset)).square()
+        fourth = fourth - weights @ (linear * linear) + 3 * (weights @ linear).square()
+    variance = spread + mean_noise
+    skew = third.square() / variance**3
+    kurtosis = fourth / variance.square()
+    damping = 1 + kurtosis.clamp_min(-0.9)
+    negentropy = skew / 12 + (kurtosis - 1.5 * skew).square() / (48 * damping)
+    gains = (variance.log() / 2 - weights @ log_scale - negentropy)[:, 0]
+    return beliefs.mass[:, 0] @ gains, beliefs.mass[:, 0].abs() @ negentropy[:, 0]

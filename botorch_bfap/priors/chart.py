@@ -7,6 +7,7 @@ the prior.
 
 import math
 from collections.abc import Callable, Mapping
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from scipy import special
 from torch import Tensor
 from torch import distributions as D
 
-from botorch_bfap.base.numerics import LOG_2PI
+from botorch_bfap.base.numerics import LOG_2PI, squared_length
 from botorch_bfap.base.scope import Scope, seeded
 
 Theta = dict[str, Tensor]
@@ -30,7 +31,7 @@ REACH, STEPS = 8.0, 2048
 
 
 def standard_log_density(z: Tensor) -> Tensor:
-    return -0.5 * (z.square().sum(-1) + z.shape[-1] * LOG_2PI)
+    return -0.5 * (squared_length(z) + z.shape[-1] * LOG_2PI)
 
 
 def interpolate(table: Tensor, z: Tensor) -> Tensor:
@@ -68,6 +69,10 @@ class Chart:
         self.dim = self.continuous + (self.states > 1 or not self.continuous)
         blocks = [block for _, block in self.entries.values()]
         self.is_standard = all(isinstance(block, _Transported) for block in blocks)
+        #: Fixed transports take many points at once, which saves the cost of `vmap`.
+        self.broadcasts = self.is_standard and all(
+            isinstance(e, D.Distribution) for e in prior.values()
+        )
 
     def _block(self, name: str, law: D.Distribution, constant: bool, centred: bool) -> "_Block":
         try:
@@ -105,6 +110,12 @@ class Chart:
 
     def decode(self, z: Tensor) -> tuple[Theta, Tensor]:
         """Return the parameters at each point, and the log prior density of the point."""
+        if self.broadcasts:
+            with self.scope(learn=True):
+                pieces = z.split([block.size for _, block in self.entries.values()], -1)
+                pairs = zip(self.entries.items(), pieces)
+                theta = {name: b.decode(law, own, own)[0] for (name, (law, b)), own in pairs}
+            return theta, standard_log_density(z)
         theta, log_density = self.scope.map(self._decode, z.reshape(-1, self.dim), learn=True)
         lead = z.shape[:-1]
         theta = {name: value.reshape(*lead, *value.shape[1:]) for name, value in theta.items()}
@@ -130,7 +141,7 @@ class _Transported(_Block):
         self.size, self.transport = self.shape.numel(), transport
 
     def decode(self, law: Any, z: Tensor, state: Tensor) -> tuple[Tensor, float]:
-        return self.transport(law, z.reshape(self.shape)), 0.0
+        return self.transport(law, z.reshape(z.shape[:-1] + self.shape)), 0.0
 
 
 class _Unconstrained(_Block):
@@ -218,8 +229,8 @@ def _transport(law: Any, constant: bool, like: Tensor) -> Transport | None:
         steps = getattr(law, "transforms", [])
         if base is None or not all(t.bijective and t.domain.event_dim == 0 for t in steps):
             return None
-        return lambda law, z: D.ComposeTransform(getattr(law, "transforms", []))(
-            base(law.base_dist, z)
+        return lambda law, z: reduce(
+            lambda x, step: step(x), getattr(law, "transforms", []), base(law.base_dist, z)
         )
     return _tabulated(law, like) if constant else None
 
@@ -249,4 +260,6 @@ def _tabulated(law: Any, like: Tensor) -> Transport | None:
     else:
         return None
     knots = torch.from_numpy(table).to(like)
-    return lambda law, z: finish(law, interpolate(knots, z.flatten()).reshape(z.shape))
+    return lambda law, z: finish(
+        law, interpolate(knots, z.reshape(-1, len(knots))).reshape(z.shape)
+    )

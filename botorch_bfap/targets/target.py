@@ -48,6 +48,10 @@ class Lens:
     is_cheap: bool = True
     #: How many times the shared nodes the root's own score can afford.
     finer: int = 8
+    #: Whether to report the expected score itself, and not its rise over the root's.
+    absolute: bool = False
+    #: Whether the values depend on X, so that the root's score carries a gradient too.
+    moves: bool = False
     #: The share of the gain by which the score itself may be off.
     slack: float = 0.0
 
