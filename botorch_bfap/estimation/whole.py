@@ -56,7 +56,7 @@ class Whole:
         if len(many):
             shared = len(self.root.shared(self.plan.shared, self.plan.seed))
             # Tables are passed over few times, so large blocks that spread the overhead win.
-            cost = self.plan.coarse * (shared + self.plan.local * (rows + self.plan.dim) // 8) // 2
+            cost = self.plan.coarse * (2 * shared + self.plan.local * (rows + self.plan.dim)) // 4
             for index in many.split(block_size(outcomes, cost)):
                 splitting = self.coarse(batch[index], spent[index])
                 terms.append((index, rest[index], self.refined(splitting)))

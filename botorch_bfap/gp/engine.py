@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from botorch_bfap.base.errors import UnresolvedError
-from botorch_bfap.estimation.estimator import _repeated, _same
 from botorch_bfap.estimation.tally import Tally, combine
 from botorch_bfap.gp.process import Moments, Process
 from botorch_bfap.partition.batch import Batch
@@ -85,7 +84,7 @@ class ProcessEngine(ABC, Generic[State]):
         # that GPyTorch builds in inference mode breaks all later gradients.
         differentiate = torch.is_grad_enabled() and batch.X.requires_grad
         with torch.inference_mode(False), torch.set_grad_enabled(differentiate):
-            if self._prepared is None or not _same(self._prepared[0], pending):
+            if self._prepared is None or not Batch.same(self._prepared[0], pending):
                 with torch.no_grad():
                     own = pending and Batch(pending.X.clone(), pending.counts.clone())
                     self._prepared = own, self._prepare(own)
@@ -118,5 +117,5 @@ def added(*terms: tuple[float, Tally]) -> Tally:
     """A weighted sum of tallies. One for a lone batch counts for every batch of the first."""
     size = len(terms[0][1].value)
     everyone = torch.arange(size, device=terms[0][1].value.device)
-    spread = lambda tally: tally if len(tally.value) == size else _repeated(tally, size)
+    spread = lambda tally: tally if len(tally.value) == size else tally.repeated(size)
     return combine(size, [(everyone, weight, spread(tally)) for weight, tally in terms])

@@ -13,9 +13,9 @@ from botorch_bfap.gp.engine import Pending, ProcessEngine, Request, added, conca
 from botorch_bfap.gp.maximum import Paths, highest_after
 from botorch_bfap.gp.members import Outcomes
 from botorch_bfap.gp.process import Moments
+from botorch_bfap.partition.average import Average
 from botorch_bfap.partition.batch import Batch
 from botorch_bfap.partition.plan import DEFAULT_BUDGET
-from botorch_bfap.partition.regions import Average
 from botorch_bfap.targets.predictions import Predictions
 from botorch_bfap.targets.quantities import MaxValue
 from botorch_bfap.targets.target import Belief
@@ -91,7 +91,7 @@ class GaussianEngine(ProcessEngine[tuple[Pending, ClosedForm]]):
         mean = torch.tensordot(self.process.weights, moments.mean.detach(), 1)
         partition = lambda index: Partition(ones[:1], gain[index, None], mean[index, None])
         rounding = 256 * torch.finfo(value.dtype).eps * (1 + gain + condition.detach())
-        return Tally(value, Audit(0 * ones[:, None], rounding, ones, ones > 0, partition))
+        return Tally(value, Audit(0 * ones[:, None], rounding, ones, partition))
 
     @property
     def regions(self) -> int:
@@ -211,4 +211,4 @@ def _audited(
     gain, values = gain.detach(), outcomes.values.detach()
     partition = lambda index: Partition(mass, gain[index], values[index])
     work = torch.full_like(value, len(mass))
-    return Tally(value, Audit(noise.detach(), bias.detach(), work, work < 0, partition))
+    return Tally(value, Audit(noise.detach(), bias.detach(), work, partition))

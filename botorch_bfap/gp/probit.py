@@ -117,7 +117,7 @@ class ProbitEngine(ProcessEngine[_Regions]):
         bias = size * (slack + 1e-3) + 64 * torch.finfo(size.dtype).eps
         work, mass = torch.full_like(size, len(state.mass)), state.mass.clamp_min(0)
         partition = lambda index: Partition(mass / mass.sum(), gain[index], state.labels)
-        return Tally(value, Audit(noise, bias, work, (work > 0) & is_listed, partition))
+        return Tally(value, Audit(noise, bias, work, partition))
 
     def _about_latent(
         self, mean: Tensor, variance: Tensor, to_pending: Tensor, _: Tensor, state: _Regions

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from botorch_bfap.base.noise import normal_scores
-from botorch_bfap.base.numerics import LOG2_E, arange, safe_log
+from botorch_bfap.base.numerics import arange, safe_log
 from botorch_bfap.outcomes.law import ExponentialLaw, Law, on_host
 
 # Above this variance, a Cornish-Fisher quantile is off by under 1e-3 standard deviations.
@@ -88,11 +88,10 @@ class BernoulliLaw(ExponentialLaw):
     def total_normaliser(self, counts: Tensor) -> Tensor:
         logit = self.parameters[0]
         if len(self.parameters) == 1 and not logit.requires_grad and bool((counts == 1).all()):
-            # One logarithm for many rows, where their product does not overflow.
-            factors = torch.mul(logit, LOG2_E).exp2_().add_(1)
-            total = sum(rows.prod(-1).log() for rows in factors.split(128, -1))
-            if total.sum().isfinite():  # type: ignore[union-attr]
-                return total  # type: ignore[return-value]
+            # softplus(x) = x - log sigmoid(x), with one logarithm for many rows.
+            products = torch.stack([rows.prod(-1) for rows in logit.sigmoid().split(128, -1)])
+            if products.min() > torch.finfo(logit.dtype).tiny ** 0.9:
+                return logit.sum(-1) - products.log().sum(0)
         return super().total_normaliser(counts)
 
     @property
