@@ -1,0 +1,86 @@
+"""The scores of many runs, with standard errors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from botorch_bfap.design.text import plus_minus, plus_minus_each, table
+
+
+@dataclass(frozen=True, repr=False)
+class Average:
+    """A mean over runs and its standard error, which is infinite after one run."""
+
+    mean: Tensor
+    standard_error: Tensor
+
+    @staticmethod
+    def of(values: Tensor) -> "Average":
+        mean = values.mean(0)
+        if len(values) == 1:
+            return Average(mean, torch.full_like(mean, torch.inf))
+        return Average(mean, values.std(0) / len(values) ** 0.5)
+
+    def __repr__(self) -> str:
+        return plus_minus_each(self.mean, self.standard_error)
+
+
+@dataclass(frozen=True, repr=False)
+class Results:
+    """What each policy scored in each run.
+
+    Attributes:
+        scores: `scores[policy][name]` holds a row for each run.
+        unmet: `unmet[policy]` counts the outcomes that each run asked for and a log did not have.
+    """
+
+    scores: dict[str, dict[str, Tensor]]
+    unmet: dict[str, Tensor]
+
+    @staticmethod
+    def of(runs: Sequence[dict[str, tuple[dict[str, Tensor], int]]]) -> "Results":
+        """Gather each run's scores and unmet requests by policy."""
+        every = [scores for run in runs for scores, _ in run.values()]
+        layouts = [{name: tuple(value.shape) for name, value in s.items()} for s in every]
+        if other := [layout for layout in layouts if layout != layouts[0]]:
+            raise ValueError(
+                f"score returned the names and shapes {layouts[0]}, and then {other[0]}. "
+                "Return the same every time."
+            )
+        stacked = lambda policy, name: torch.stack([run[policy][0][name] for run in runs])
+        return Results(
+            {policy: {name: stacked(policy, name) for name in every[0]} for policy in runs[0]},
+            {p: torch.tensor([run[p][1] for run in runs], device="cpu") for p in runs[0]},
+        )
+
+    def mean(self, policy: str) -> dict[str, Average]:
+        """The average of each of a policy's scores."""
+        return {name: Average.of(values) for name, values in self._scores(policy).items()}
+
+    def difference(self, policy: str, baseline: str) -> dict[str, Average]:
+        """The lead of a policy over another. Runs are paired, so shared luck cancels."""
+        ours, theirs = self._scores(policy), self._scores(baseline)
+        return {name: Average.of(ours[name] - theirs[name]) for name in ours}
+
+    def _scores(self, policy: str) -> dict[str, Tensor]:
+        if policy not in self.scores:
+            raise ValueError(f"There is no policy {policy!r}. Name one of {list(self.scores)}.")
+        return self.scores[policy]
+
+    def __repr__(self) -> str:
+        columns = {}
+        for policy, unmet in self.unmet.items():
+            means = self.mean(policy)
+            if any(each.any() for each in self.unmet.values()):
+                means["unmet requests"] = Average.of(unmet.double())
+            cells = {
+                f"{name}[{index}]" if average.mean.dim() else name: plus_minus(*pair)
+                for name, average in means.items()
+                for index, pair in enumerate(
+                    zip(average.mean.flatten().tolist(), average.standard_error.flatten().tolist())
+                )
+            }
+            columns |= {"": list(cells), str(policy): list(cells.values())}
+        return f"{table(columns)}\nMeans ± standard errors over {len(unmet):,} runs."

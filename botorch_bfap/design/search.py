@@ -1,0 +1,151 @@
+"""Searches over whole numbers, for objectives that are dear and a little rough."""
+
+import math
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+import numpy as np
+from scipy import optimize
+
+from botorch_bfap.design.limits import Array, Limits
+
+#: Maps `B x K` blocks to `B` values, all computed on the same random numbers.
+Objective = Callable[[Array], Array]
+
+MAX_ROUNDS = 40
+#: A slope is measured over this share of an arm's size.
+PROBE = 0.15
+#: A step that is worth less than this share of the subjects is the last.
+NEGLIGIBLE = 2e-4
+STEP_LENGTHS = (0.4, 1.0, 2.5)
+#: Exchanges tried in a round, the most promising first.
+EXCHANGES = 30
+
+
+def remembered(objective: Objective) -> Objective:
+    """The same objective, which scores no allocation twice."""
+    known: dict[tuple[float, ...], float] = {}
+
+    def lookup(blocks: Array) -> Array:
+        keys = [tuple(row) for row in blocks]
+        if new := [key for key in dict.fromkeys(keys) if key not in known]:
+            known.update(zip(new, objective(np.array(new))))
+        return np.array([known[key] for key in keys])
+
+    return lookup
+
+
+def ascend(objective: Objective, limits: Limits, blocks: Array) -> Array:
+    """Climb by quasi-Newton steps, until one gains next to nothing.
+
+    A round costs one evaluation per arm and a few along the step, whatever the total. The
+    curvature starts as that of a sum of logarithms and is learnt by BFGS, which is how the search
+    finds that neighbouring doses stand in for each other.
+    """
+    # Work in shares of the total, where all arms have the same price.
+    unit = limits.total / limits.price
+    slope, curvature, step = np.zeros_like(unit), None, np.zeros_like(unit)
+    for _ in range(MAX_ROUNDS):
+        share = blocks / unit
+        size = share + 0.25 / len(share)
+        before, slope = slope, _slopes(objective, limits, blocks, PROBE * size * unit) * unit
+        if not slope.max() > 0:
+            break
+        if curvature is None:
+            curvature = np.diag(slope.clip(0.2 * slope.max()) / size)
+        else:
+            curvature = _learnt(curvature, step, before - slope)
+        direction = _newton_step(slope, curvature, limits.low / unit, limits.high / unit, share)
+        ends = [(share + length * direction).clip(0) * unit for length in STEP_LENGTHS]
+        tried = np.array([blocks, *(limits.split(end) for end in ends)])
+        values = objective(tried)
+        blocks, step = tried[values.argmax()], (tried[values.argmax()] - blocks) / unit
+        if values.max() - values[0] <= NEGLIGIBLE * abs(slope @ share):
+            break
+    return blocks
+
+
+def _slopes(objective: Objective, limits: Limits, blocks: Array, reach: Array) -> Array:
+    """The gain per block from adding about `reach` blocks to each arm that can vary."""
+    reach, free = np.ceil(reach), limits.high > limits.low
+    values = objective(np.vstack([blocks, (blocks + np.diag(reach))[free]]))
+    slopes = np.zeros_like(reach)
+    slopes[free] = (values[1:] - values[0]) / reach[free]
+    return slopes
+
+
+def _learnt(curvature: Array, step: Array, fall: Array) -> Array:
+    """A BFGS update, with Powell's damping to keep it positive when the slopes are noisy."""
+    expected = curvature @ step
+    predicted, seen = step @ expected, step @ fall
+    if seen < 0.2 * predicted:
+        fall = expected + (fall - expected) * 0.8 * predicted / (predicted - seen)
+    return (
+        curvature + np.outer(fall, fall) / (step @ fall) - np.outer(expected, expected) / predicted
+    )
+
+
+def _newton_step(slope: Array, curvature: Array, low: Array, high: Array, share: Array) -> Array:
+    """The move that maximises the quadratic model, spends no more, and keeps to the limits."""
+    slope, curvature = slope / slope.max(), curvature / slope.max()
+    return optimize.minimize(
+        lambda move: (move @ curvature @ move / 2 - slope @ move, curvature @ move - slope),
+        np.zeros_like(share),
+        jac=True,
+        method="SLSQP",
+        bounds=optimize.Bounds(low - share, np.minimum(high, 1) - share),
+        constraints={"type": "eq", "fun": np.sum, "jac": np.ones_like},
+        options={"ftol": 1e-12, "maxiter": 200},
+    ).x
+
+
+def exchange(objective: Objective, limits: Limits, blocks: Array) -> Array:
+    """Move single blocks between arms for as long as that helps."""
+    for _ in range(MAX_ROUNDS):
+        worth = _slopes(objective, limits, blocks, np.ones_like(blocks)) / limits.price
+        tried = np.array([blocks, *islice(_exchanges(limits, blocks, worth), EXCHANGES)])
+        best = objective(tried).argmax()
+        if best == 0:
+            break
+        blocks = tried[best]
+    return blocks
+
+
+def _exchanges(limits: Limits, blocks: Array, worth: Array) -> Iterator[Array]:
+    """Allocations in which one arm has paid for another's block, the most promising first."""
+    advantage = worth[:, None] - worth
+    for to, source in zip(*np.unravel_index(np.argsort(-advantage, None), advantage.shape)):
+        moved = blocks.copy()
+        moved[source] -= max(
+            1, math.ceil((limits.price[to] - limits.spare(moved)) / limits.price[source])
+        )
+        if to != source and moved[source] >= limits.low[source] and moved[to] < limits.high[to]:
+            moved[to] += limits.room(moved)[to]
+            yield limits.rounded(moved)
+
+
+def first_reaching(
+    excess: Callable[[int], float], start: int, highest: int, precision: float
+) -> int | None:
+    """The least n up to `highest` with excess(n) >= 0, for an `excess` that rises with n.
+
+    The answer may be too high by the share `precision`. It is None if even `highest` falls short.
+    """
+    seen: dict[int, float] = {}
+    low, high, n, stride = 0, math.inf, min(start, highest), 2.0
+    while True:
+        seen[n] = excess(n)
+        low, high = (low, n) if seen[n] >= 0 else (n, high)
+        slack = max(1, int(low * precision))
+        if high - low <= slack:
+            return int(high)
+        if low == highest:
+            return None
+        if high == math.inf or low == 0:
+            guess = low * stride if low else high / stride
+            stride = min(2 * stride, 8)
+        else:
+            # Gains are nearly linear in log n. Every third step bisects, in case this one is not.
+            part = seen[low] / (seen[low] - seen[int(high)]) if len(seen) % 3 else 0.5
+            guess = low * (high / low) ** part
+        n = int(min(max(round(guess), low + slack), high - slack, highest))

@@ -1,0 +1,183 @@
+"""Ready-made specs. Each describes one subject, and is short enough to copy and change.
+
+Any parameter's prior can be replaced by name: with a distribution, or with a number if it is known.
+
+    >>> emax(max_dose=100, ed50=LogNormal(3.0, 0.5), sigma=0.5)
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import (
+    Bernoulli,
+    Beta,
+    Distribution,
+    Exponential,
+    LogNormal,
+    Normal,
+    Poisson,
+)
+
+from botorch_bfap.base.inputs import as_tensor, as_whole
+from botorch_bfap.design.checks import as_positive, as_probability
+from botorch_bfap.outcomes.censored import Censored
+from botorch_bfap.priors.chart import Theta
+from botorch_bfap.priors.spec import ModelSpec
+
+__all__ = [
+    "conversion_rates",
+    "dose_toxicity",
+    "emax",
+    "linear_regression",
+    "logistic_regression",
+    "poisson_regression",
+    "survival",
+]
+
+
+def logistic_regression(features: int, **priors: Any) -> ModelSpec:
+    """P(y = 1) = sigmoid(intercept + x . slopes), for features of about unit scale."""
+
+    def likelihood(theta: Theta, X: Tensor) -> Distribution:
+        return Bernoulli(logits=theta["intercept"] + X @ theta["slopes"])
+
+    default = {"intercept": Normal(0.0, 2.5), "slopes": Normal(_zeros(features), 1.5)}
+    return _spec(likelihood, default, priors)
+
+
+def linear_regression(features: int, *, scale: float = 1.0, **priors: Any) -> ModelSpec:
+    """y ~ N(intercept + x . slopes, sigma^2), for outcomes of about the size `scale`."""
+
+    def likelihood(theta: Theta, X: Tensor) -> Distribution:
+        return Normal(theta["intercept"] + X @ theta["slopes"], theta["sigma"])
+
+    scale = as_positive("scale", scale)
+    default = {
+        "intercept": Normal(0.0, 2.5 * scale),
+        "slopes": Normal(_zeros(features), 2.5 * scale),
+        "sigma": LogNormal(math.log(scale), 0.75),
+    }
+    return _spec(likelihood, default, priors)
+
+
+def dose_toxicity(reference_dose: float, **priors: Any) -> ModelSpec:
+    """P(toxicity) = sigmoid(intercept + slope log(dose / reference_dose)). A row is a dose.
+
+    By default, toxicity at the reference dose has a median of 25%, and could be anything from
+    1% to 90%.
+    """
+
+    def likelihood(theta: Theta, X: Tensor) -> Distribution:
+        log_dose = (X[:, 0] / reference_dose).log()
+        return Bernoulli(logits=theta["intercept"] + theta["slope"] * log_dose)
+
+    reference_dose = as_positive("reference_dose", reference_dose)
+    default = {"intercept": Normal(-math.log(3), 1.75), "slope": LogNormal(0.0, 0.8)}
+    return _spec(likelihood, default, priors)
+
+
+def emax(max_dose: float, *, scale: float = 1.0, **priors: Any) -> ModelSpec:
+    """y ~ N(placebo + effect dose / (ed50 + dose), sigma^2). A row is a dose.
+
+    By default, outcomes are of about the size `scale`, and the ED50 is about a fifth of `max_dose`.
+    """
+
+    def likelihood(theta: Theta, X: Tensor) -> Distribution:
+        share = X[:, 0] / (theta["ed50"] + X[:, 0])
+        return Normal(theta["placebo"] + theta["effect"] * share, theta["sigma"])
+
+    scale = as_positive("scale", scale)
+    default = {
+        "placebo": Normal(0.0, 2 * scale),
+        "effect": Normal(0.0, 2 * scale),
+        "ed50": LogNormal(math.log(as_positive("max_dose", max_dose) / 5), 1.0),
+        "sigma": LogNormal(math.log(scale), 0.5),
+    }
+    return _spec(likelihood, default, priors)
+
+
+def conversion_rates(
+    arms: int, *, baseline: float = 0.05, conversions: float = 2.0, **priors: Any
+) -> ModelSpec:
+    """P(y = 1) = rate[arm]. A row is an arm's number, from 0.
+
+    The rates are independent. Each has the mean `baseline`, and is as certain as if that many
+    `conversions` had been seen: its standard deviation is about baseline / sqrt(conversions).
+    """
+
+    def likelihood(theta: Theta, X: Tensor) -> Distribution:
+        arm = X[:, 0].long().clamp(0, arms - 1)
+        # An arm that does not exist must be an error, and not its neighbour.
+        return Bernoulli(probs=theta["rate"][arm].where(arm == X[:, 0], torch.nan))
+
+    hits = _zeros(arms, "arms") + as_positive("conversions", conversions)
+    misses = hits * (1 / as_probability("baseline", baseline) - 1)
+    return _spec(likelihood, {"rate": Beta(hits, misses)}, priors)
+
+
+def poisson_regression(features: int, *, baseline: float = 1.0, **priors: Any) -> ModelSpec:
+    """Counts: y ~ Poisson(exp(intercept + x . slopes)), with about `baseline` events at x = 0."""
+
+    def likelihood(theta: Theta, X: Tensor) -> Distribution:
+        return Poisson((theta["intercept"] + X @ theta["slopes"]).exp())
+
+    default = {
+        "intercept": Normal(math.log(as_positive("baseline", baseline)), 1.0),
+        "slopes": Normal(_zeros(features), 1.0),
+    }
+    return _spec(likelihood, default, priors)
+
+
+def survival(features: int, *, mean_time: float, **priors: Any) -> ModelSpec:
+    """Censored times with the hazard exp(intercept + x . slopes): slopes are log hazard ratios.
+
+    A row is the features and then the length of follow-up. A subject without an event has the
+    outcome equal to the follow-up, and one with an event has an outcome below it. `mean_time` is
+    a guess at the mean time to an event at x = 0.
+    """
+
+    def likelihood(theta: Theta, X: Tensor) -> Distribution:
+        hazard = (theta["intercept"] + X[:, :-1] @ theta["slopes"]).exp()
+        return Censored(Exponential(hazard), upper=X[:, -1])
+
+    default = {
+        "intercept": Normal(-math.log(as_positive("mean_time", mean_time)), 1.0),
+        "slopes": Normal(_zeros(features), 1.0),
+    }
+    return _spec(likelihood, default, priors)
+
+
+def _zeros(size: int, name: str = "features") -> Tensor:
+    return torch.zeros(as_whole(name, size, 1, 1000), dtype=torch.float64, device="cpu")
+
+
+def _spec(
+    likelihood: Callable[[Theta, Tensor], Distribution],
+    default: dict[str, Any],
+    replaced: dict[str, Any],
+) -> ModelSpec:
+    """A spec with some default priors replaced. Known parameters are left out of theta."""
+    prior, known = dict(default), {}
+    for name, entry in replaced.items():
+        if name not in default:
+            raise TypeError(f"{name} is not a parameter of this spec. Name one of {list(default)}.")
+        shape = default[name].batch_shape
+        if isinstance(entry, Distribution):
+            is_scalar = not entry.batch_shape + entry.event_shape
+            prior[name] = entry.expand(shape) if is_scalar and shape else entry
+            given = prior[name].batch_shape + prior[name].event_shape
+        elif callable(entry):
+            prior[name], given = entry, shape
+        else:
+            value = as_tensor(name, entry, torch.float64)
+            known[name] = value if value.dim() else value.expand(shape)
+            given = known[name].shape
+            del prior[name]
+        if given != shape:
+            raise ValueError(f"{name} has shape {tuple(given)}. Pass one of shape {tuple(shape)}.")
+    if not known:
+        return ModelSpec(prior, likelihood)
+    return ModelSpec(prior, lambda theta, X: likelihood({**known, **theta}, X))
