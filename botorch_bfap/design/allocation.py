@@ -14,6 +14,7 @@ from botorch_bfap.design.checks import as_arms, counts_by_arm
 from botorch_bfap.design.limits import Array, Limits
 from botorch_bfap.design.search import ascend, exchange, first_reaching, remembered
 from botorch_bfap.design.text import row_labels, table
+from botorch_bfap.estimation.estimate import Estimate
 from botorch_bfap.partition.plan import DEFAULT_BUDGET
 from botorch_bfap.targets.target import Target
 
@@ -122,19 +123,21 @@ def allocate(
         ours = judge.estimate(rows, counts=enrolled(blocks))
     if not ours.value > equal.value:
         blocks, ours = even, equal
-    gains = [ours, equal]
-    if pending.any():
-        base = judge.estimate(rows, counts=pending)
-        gains = [gain - base for gain in gains]
-    gain, equal_gain, advantage = (Answer(g.value, g.error) for g in (*gains, ours - equal))
+    base = judge.estimate(rows, counts=pending) if pending.any() else None
+    gain, equal_gain, advantage = _beyond(ours, base), _beyond(equal, base), _beyond(ours, equal)
 
-    size = int(limits.counts(even).sum())
+    size: int | None = int(limits.counts(even).sum())
     if ours is not equal:
         excess = lambda split: float(judge(rows, counts=enrolled(split)) - ours.value)
         size = _matching_size(excess, limits)
     return Allocation(
         arms, limits.counts(blocks), gain, limits.counts(even), equal_gain, advantage, size, pending
     )
+
+
+def _beyond(estimate: Estimate, base: Estimate | None) -> Answer:
+    gain = estimate if base is None else estimate - base
+    return Answer(gain.value, gain.error)
 
 
 def _matching_size(excess: Callable[[Array], float], limits: Limits) -> int | None:

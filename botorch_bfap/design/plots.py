@@ -1,4 +1,4 @@
-"""Pictures of gains, allocations and partitions. Each draws on `ax`, or a new figure, and returns it."""
+"""Pictures of gains, allocations and partitions. Each returns the axes that it drew on."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

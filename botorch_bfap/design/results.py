@@ -70,7 +70,7 @@ class Results:
         return self.scores[policy]
 
     def __repr__(self) -> str:
-        columns = {}
+        columns: dict[str, list[str]] = {}
         for policy, unmet in self.unmet.items():
             means = self.mean(policy)
             if any(each.any() for each in self.unmet.values()):

@@ -126,7 +126,7 @@ def replay(
     """Run each policy against logged outcomes, which each run shuffles and reveals at most once.
 
     The arms are the distinct rows of `X`, in sorted order. A policy that asks an arm for more
-    than `trial.remaining` gets what is left: the rest is counted in `Results.unmet`, with a warning.
+    than `trial.remaining` gets what is left, with a warning and a count in `Results.unmet`.
 
     Args:
         X: `n x d` logged rows.
@@ -142,7 +142,7 @@ def replay(
             warnings.warn(
                 f"Policy {name!r} chose arms with no logged outcomes left in "
                 f"{int(unmet.count_nonzero())} of {len(unmet)} runs, and went without "
-                f"{int(unmet.sum()):,} outcomes. Have it look at trial.remaining, or ask for fewer.",
+                f"{int(unmet.sum()):,} outcomes. Have it keep within trial.remaining.",
                 stacklevel=2,
             )
     return results

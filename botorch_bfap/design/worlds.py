@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from botorch_bfap.acquisition.model import ParametricModel
 from botorch_bfap.base.inputs import as_table, as_tensor
@@ -73,7 +74,7 @@ class Simulated:
             size = FIRST_PIECE << index
             with scope():
                 law = self.spec.likelihood(theta, self.arms[arm, None])
-                parts = law if isinstance(law, tuple | list) else [law]
+                parts = [law] if isinstance(law, Distribution) else law
                 state = np.random.SeedSequence([seed, arm, index]).generate_state(1)
                 with seeded(int(state[0]), self.arms.device):
                     draws = [part.sample((size,)).reshape(size, -1) for part in parts]
