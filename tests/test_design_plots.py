@@ -41,7 +41,7 @@ def test_named_candidates(acqf, ax):
 
 def test_gain_against_sample_size(acqf, ax):
     sizes = torch.tensor([30, 3, 300])
-    gains = acqf.estimate(DOSES, counts=sizes[:, None] // 3)
+    gains = acqf.estimate(DOSES, counts=sizes[:, None].expand(3, 3) // 3)
     plots.plot_sample_size(sizes, {PRICES: gains, "_b": gains}, goal=1.0, ax=ax)
     assert ax.lines[0].get_ydata().tolist() == sorted(gains.value.tolist())
     assert {PRICES, "_b", "Goal"} <= set(drawn_text(ax))

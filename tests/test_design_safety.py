@@ -19,7 +19,9 @@ def test_probabilities_match_conjugate_posteriors():
     spec = specs.conversion_rates(2, baseline=0.25, conversions=1)
     model = ParametricModel(spec, [0, 0, 1, 1], [1, 0, 1, 0], counts=[1, 8, 4, 5])
     safety = safe_doses(model, [0, 1], given=None)
-    assert safety.probability.tolist() == pytest.approx(stats.beta([2, 5], [11, 8]).sf(0.33), abs=3e-3)
+    assert safety.probability.tolist() == pytest.approx(
+        stats.beta([2, 5], [11, 8]).sf(0.33), abs=3e-3
+    )
     assert safety.allowed.tolist() == [True, False]
 
 

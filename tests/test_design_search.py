@@ -13,7 +13,9 @@ from botorch_bfap.design.search import ascend, exchange, first_reaching, remembe
 def linear_gain(rows):
     """The MI about standard normal weights from noisy readings of `rows @ weights`."""
     outer = rows[:, :, None] * rows[:, None]
-    return lambda counts: np.linalg.slogdet(np.eye(rows.shape[1]) + np.tensordot(counts, outer, 1))[1] / 2
+    return lambda counts: (
+        np.linalg.slogdet(np.eye(rows.shape[1]) + np.tensordot(counts, outer, 1))[1] / 2
+    )
 
 
 def limits_of(arms, total, *, costs=None, minimum=0, maximum=None, block=1):

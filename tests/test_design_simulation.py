@@ -60,8 +60,12 @@ def test_each_run_draws_its_own_truth_which_policies_cannot_see():
 
     score = lambda trial: trial.truth
     model = ParametricModel(RATES)
-    results = simulate({"blind": blind}, RATES, [0, 1], model, score=score, rounds=1, runs=200, **QUIET)
-    assert stats.kstest(results.scores["blind"]["rate"][:, 0], stats.beta(2, 14 / 3).cdf).pvalue > 0.01
+    results = simulate(
+        {"blind": blind}, RATES, [0, 1], model, score=score, rounds=1, runs=200, **QUIET
+    )
+    assert (
+        stats.kstest(results.scores["blind"]["rate"][:, 0], stats.beta(2, 14 / 3).cdf).pvalue > 0.01
+    )
 
 
 def test_several_outcomes_a_subject():
@@ -74,8 +78,12 @@ def test_several_outcomes_a_subject():
 def test_replay_reveals_each_recorded_outcome_once_and_says_when_none_are_left():
     X, Y = [7, 3, 7, 7, 3], [1, 10, 100, 1000, 10_000]
     rivals = {"greedy": lambda trial: [1, 1], "careful": lambda trial: trial.remaining.clamp_max(1)}
-    with pytest.warns(UserWarning, match="'greedy' chose arms with no logged outcomes left") as seen:
-        results = replay(rivals, X, Y, counts=[2, 1, 1, 1, 1], score=totals, rounds=5, runs=3, **QUIET)
+    with pytest.warns(
+        UserWarning, match="'greedy' chose arms with no logged outcomes left"
+    ) as seen:
+        results = replay(
+            rivals, X, Y, counts=[2, 1, 1, 1, 1], score=totals, rounds=5, runs=3, **QUIET
+        )
     assert len(seen) == 1
     for name in rivals:
         assert results.scores[name]["totals"].tolist() == [[10_010, 1102]] * 3
@@ -85,7 +93,9 @@ def test_replay_reveals_each_recorded_outcome_once_and_says_when_none_are_left()
 
 def test_replay_draws_without_replacement():
     most = {"most": lambda trial: [80]}
-    results = replay(most, [0, 0], [1, 0], counts=[30, 70], score=totals, rounds=1, runs=400, **QUIET)
+    results = replay(
+        most, [0, 0], [1, 0], counts=[30, 70], score=totals, rounds=1, runs=400, **QUIET
+    )
     spread = results.scores["most"]["totals"].std()
     assert spread == pytest.approx(stats.hypergeom(100, 30, 80).std(), rel=0.12)
 
@@ -94,7 +104,9 @@ def test_three_plus_three_escalates_as_often_as_theory_says():
     spec, p = specs.conversion_rates(2), 0.25
     score = lambda trial: {"cleared": policies.three_plus_three_choice(trial) == 1}
     rule = {"3+3": policies.three_plus_three}
-    results = simulate(rule, spec, [0, 1], {"rate": [p, 0]}, score=score, rounds=9, runs=400, **QUIET)
+    results = simulate(
+        rule, spec, [0, 1], {"rate": [p, 0]}, score=score, rounds=9, runs=400, **QUIET
+    )
     cleared, none, one = results.mean("3+3")["cleared"], (1 - p) ** 3, 3 * p * (1 - p) ** 2
     assert abs(cleared.mean - (none + one * none)) < 3 * cleared.standard_error
 

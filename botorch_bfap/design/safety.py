@@ -72,15 +72,17 @@ def safe_doses(
         doses: `K` doses, or `K x d` rows. A row is lower than another if it is in every column.
         given: The doses given so far, in any order. With none, only the lowest is allowed. Pass
             None, rather than an empty list, to allow skipping.
-        limit: The most harm that is acceptable.
+        limit: The most harm that is acceptable. It is a probability unless `harm` is given.
         risk: A dose is refused if it exceeds the limit with this probability or more.
         harm: `harm(theta, X)` gives one number per row. By default it is the mean outcome, which
             for a binary toxicity is its probability.
     """
     if not isinstance(model, ParametricModel):
         raise TypeError(f"model is a {type(model).__name__}. Pass a ParametricModel.")
-    doses, limit = as_arms("doses", doses), as_number("limit", limit)
-    risk, rows = as_probability("risk", risk), model.rows(doses, "doses")
+    # A limit of 33, meant as a percentage, would allow everything.
+    limit = (as_number if harm else as_probability)("limit", limit)
+    doses, risk = as_arms("doses", doses), as_probability("risk", risk)
+    rows = model.rows(doses, "doses")
     if harm is None and model.num_outputs > 1:
         raise ValueError("The likelihood has several outcomes a row. Pass harm to say which hurts.")
     harm = harm or (lambda theta, X: model.spec.likelihood(theta, X).mean)  # type: ignore[union-attr]

@@ -20,6 +20,7 @@ NEGLIGIBLE = 2e-4
 STEP_LENGTHS = (0.4, 1.0, 2.5)
 #: Exchanges tried in a round, the most promising first.
 EXCHANGES = 30
+DETOURS = 4
 
 
 def remembered(objective: Objective) -> Objective:
@@ -100,15 +101,23 @@ def _newton_step(slope: Array, curvature: Array, low: Array, high: Array, share:
 
 
 def exchange(objective: Objective, limits: Limits, blocks: Array) -> Array:
-    """Move single blocks between arms for as long as that helps."""
-    for _ in range(MAX_ROUNDS):
+    """Move single blocks between arms for as long as that helps.
+
+    With unequal prices, the way up may lead through a worse allocation, so the best few of those
+    get their turn too.
+    """
+    patience = DETOURS if np.ptp(limits.price) else 0
+    scored, visited, stale = {tuple(blocks): objective(blocks[None])[0]}, set(), 0
+    best = lambda keys: max(keys, key=scored.__getitem__)
+    while stale <= patience and len(visited) < min(len(scored), MAX_ROUNDS):
+        here, record = best(key for key in scored if key not in visited), max(scored.values())
+        visited.add(here)
+        blocks = np.array(here)
         worth = _slopes(objective, limits, blocks, np.ones_like(blocks)) / limits.price
         tried = np.array([blocks, *islice(_exchanges(limits, blocks, worth), EXCHANGES)])
-        best = objective(tried).argmax()
-        if best == 0:
-            break
-        blocks = tried[best]
-    return blocks
+        scored.update(zip(map(tuple, tried), objective(tried)))
+        stale = 0 if max(scored.values()) > record else stale + 1
+    return np.array(best(scored))
 
 
 def _exchanges(limits: Limits, blocks: Array, worth: Array) -> Iterator[Array]:

@@ -76,8 +76,14 @@ class Simulated:
                 law = self.spec.likelihood(theta, self.arms[arm, None])
                 parts = [law] if isinstance(law, Distribution) else law
                 state = np.random.SeedSequence([seed, arm, index]).generate_state(1)
-                with seeded(int(state[0]), self.arms.device):
-                    draws = [part.sample((size,)).reshape(size, -1) for part in parts]
+                try:
+                    with seeded(int(state[0]), self.arms.device):
+                        draws = [part.sample((size,)).reshape(size, -1) for part in parts]
+                except RuntimeError as error:
+                    raise ValueError(
+                        f"truth is {theta}, at which arm {arm} cannot be simulated: {error} "
+                        "Look for a negative scale or a probability outside [0, 1]."
+                    ) from error
             return as_tensor("An outcome simulated from truth", torch.cat(draws, 1), torch.float64)
 
         def reveal(arm: int, start: int, stop: int) -> Tensor:
