@@ -8,6 +8,8 @@ from botorch_bfap.estimation.estimate import Estimate
 from botorch_bfap.outcomes.censored import Censored
 from botorch_bfap.priors.draws import WeightedDraws
 from botorch_bfap.priors.spec import ModelSpec
+from botorch_bfap.selection.scoring import score_pool
+from botorch_bfap.selection.select import Selection, select_batch
 from botorch_bfap.targets.predictions import Predictions
 from botorch_bfap.targets.quantities import Decision, MaxValue, Quantity, Similarity
 from botorch_bfap.targets.target import Target
@@ -21,10 +23,13 @@ __all__ = [
     "ParametricModel",
     "Predictions",
     "Quantity",
+    "Selection",
     "Similarity",
     "Target",
     "UnresolvedError",
     "WeightedDraws",
     "information_gain",
     "qBFAPInformationGain",
+    "score_pool",
+    "select_batch",
 ]

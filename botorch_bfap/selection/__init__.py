@@ -1,0 +1,1 @@
+"""Score pools of any size, and pick batches from them."""
