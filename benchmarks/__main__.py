@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 
-from benchmarks import measure, race, study
+from benchmarks import ablation, measure, memory, pools, race, study, survey
 from benchmarks.measure import Rows
 
 
@@ -26,6 +27,13 @@ def _pyro(model: str, quick: bool) -> Rows:
     return pyro_peer.run(model, quick)
 
 
+def _plot(name: str, rows: Rows, folder: Path) -> None:
+    from benchmarks import plots
+
+    folder.mkdir(parents=True, exist_ok=True)
+    getattr(plots, name)(rows, folder)
+
+
 SECTIONS = {
     "references": Section(study.references, study.report_references),
     "study": Section(study.run, study.report),
@@ -34,6 +42,12 @@ SECTIONS = {
     "race-linear": Section(partial(race.run, "linear"), race.report),
     "pyro-logistic": Section(partial(_pyro, "logistic"), race.report, "pyro"),
     "pyro-linear": Section(partial(_pyro, "linear"), race.report, "pyro"),
+    "pools": Section(pools.run, pools.report),
+    "steps": Section(pools.steps, pools.report_steps),
+    "memory": Section(memory.run, memory.report),
+    "ablation": Section(ablation.run, ablation.report),
+    "survey": Section(survey.run, survey.report),
+    "fits": Section(survey.fits, survey.report_fits),
 }
 
 
@@ -42,6 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("sections", nargs="*", help=f"any of: {', '.join(SECTIONS)}")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to check the code")
     parser.add_argument("--cached", action="store_true", help="reuse the last results")
+    parser.add_argument("--plots", type=Path, metavar="FOLDER", help="draw the figures there")
     options = parser.parse_args(arguments)
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"no section is named {unknown.pop()}. Choose from {', '.join(SECTIONS)}.")
@@ -58,6 +73,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             measure.save(key, rows)
             took = measure.duration(seconds)
         print(f"\n## {name} ({took})\n\n{section.report(rows)}", flush=True)
+        if options.plots and name in ("study", "ladder"):
+            _plot(name, rows, options.plots)
 
 
 if __name__ == "__main__":

@@ -50,7 +50,9 @@ class Posterior:
         # The proposal is an envelope of all but a negligible part of the posterior.
         self.ceiling = float(log_ratio.quantile(0.9999))
         parts = zip(self.weights.split(4096), self.u.split(4096))
-        self.predictive = sum(torch.tensordot(w, model.channel(u), 1) for w, u in parts)
+        shares = [torch.tensordot(w, model.channel(u), 1) for w, u in parts]
+        #: `T x J` probabilities of the targets' outcomes.
+        self.predictive = torch.stack(shares).sum(0)
 
     def nodes(self, uniform: Tensor) -> tuple[Tensor, Tensor]:
         """Points from the proposal, and their log importance ratios."""

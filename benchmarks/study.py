@@ -84,8 +84,9 @@ def run(quick: bool) -> Rows:
             ours = OURS, *_ours(model, objective, X)
             for method, value, times in (ours, *_rivals(model, objective, X, quick)):
                 row = {"model": model.name, "objective": objective, "k": k, "method": method}
-                row["error"] = rmse(value, known[objective])
-                rows.append(row | times | {"correlation": correlation(value, known[objective])})
+                true = known[objective]
+                accuracy = {"error": rmse(value, true), "correlation": correlation(value, true)}
+                rows.append(row | times | accuracy)
     return rows
 
 

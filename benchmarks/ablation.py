@@ -1,0 +1,76 @@
+"""Best-first refinement against the same machinery spending its updates evenly."""
+
+from dataclasses import replace
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from benchmarks.measure import Rows, distinct, figure, load, rmse, save, table, timed, where
+from benchmarks.models import CASES
+from botorch_bfap import ParametricModel, UnresolvedError, qBFAPInformationGain
+
+#: A model, the rows in a batch, and the subjects in a row.
+PROBLEMS = {
+    "logistic, k=64": ("logistic", 64, 1),
+    "Emax, 600 subjects": ("Emax", 6, 100),
+    "Student-t, k=8": ("Student-t", 8, 1),
+    "sine wave, k=3": ("sine wave", 3, 1),
+}
+RULES = {"best first": True, "even": False}
+BUDGETS, SEEDS, BATCHES = (512, 2048, 8192), 4, 4
+REFERENCE_BUDGET = 2**16
+
+
+def _estimate(
+    model: ParametricModel, X: Tensor, count: int, budget: int, seed: int, best_first: bool
+) -> tuple[Tensor, float]:
+    """The gain of each batch, and the mean work."""
+    acqf = qBFAPInformationGain(model, budget=budget, seed=seed)
+    engine = acqf._engine()
+    engine.plan = replace(engine.plan, best_first=best_first)  # type: ignore[attr-defined]
+    each = [acqf.estimate(batch, counts=[count] * len(batch)) for batch in X]
+    return torch.stack([one.value for one in each]), sum(one.work for one in each) / len(X)
+
+
+def _reference(name: str, model: ParametricModel, X: Tensor, count: int, quick: bool) -> Tensor:
+    """No closed form exists, so this is the estimator itself on a far larger budget."""
+    key = f"reference-ablation-{name}{'-quick' * quick}"
+    if (found := load(key)) is None:
+        budget = 512 if quick else REFERENCE_BUDGET
+        found = _estimate(model, X, count, budget, SEEDS, True)[0].tolist()
+        save(key, found)
+    return torch.tensor(found, dtype=torch.float64)
+
+
+def run(quick: bool) -> Rows:
+    rows = []
+    for problem, (name, k, count) in list(PROBLEMS.items())[: 2 if quick else None]:
+        model, X = CASES[name].fit(), CASES[name].batches(1 if quick else BATCHES, k)
+        true, seeds = _reference(name, model, X, count, quick), range(1 if quick else SEEDS)
+        for (rule, best_first), budget in product(RULES.items(), (256,) if quick else BUDGETS):
+            row = {"problem": problem, "rule": rule, "budget": budget}
+            try:
+                runs, seconds = timed(
+                    lambda: [_estimate(model, X, count, budget, s, best_first) for s in seeds]  # noqa: B023
+                )
+            except UnresolvedError:
+                rows.append(row | {"error": None})
+                continue
+            values, work = zip(*runs)
+            row |= {"error": rmse(torch.stack(values), true), "work": sum(work) / len(work)}
+            rows.append(row | {"warm": seconds / len(seeds) / len(X)})
+    return rows
+
+
+def report(rows: Rows) -> str:
+    def cell(row: dict) -> str:
+        if row["error"] is None:
+            return "refused"
+        return f"{figure(row['error'])} ({row['work']:,.0f})"
+
+    lines = [
+        [problem, rule, *map(cell, where(rows, problem=problem, rule=rule))]
+        for problem, rule in product(distinct(rows, "problem"), RULES)
+    ]
+    return table(["Problem", "Rule", *(f"Budget {b:,}" for b in distinct(rows, "budget"))], lines)

@@ -1,0 +1,80 @@
+"""Pick 16 of 20,000 logistic candidates, against BatchBALD."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from statistics import mean, median
+
+import torch
+from botorch.optim import optimize_acqf_discrete
+from torch import Tensor
+
+from benchmarks import batchbald, reference
+from benchmarks.measure import Rows, distinct, duration, figure, table, timed, where
+from benchmarks.regressions import features, regressions
+from benchmarks.study import stream
+from botorch_bfap import qBFAPInformationGain, select_batch
+
+PUBLISHED, TUNED = "batchbald_redux", "tuned BatchBALD"
+
+
+def run(quick: bool) -> Rows:
+    model, rows = regressions()["logistic"], []
+    size, q = (300, 3) if quick else (20_000, 16)
+    acqf = qBFAPInformationGain(model.fit())
+    draws = {name: stream(model, name, quick) for name in (PUBLISHED, TUNED)}
+    methods: dict[str, Callable[[Tensor], Tensor]] = {
+        "select_batch": lambda pool: select_batch(acqf, pool, q, progress=False).batch,
+        "optimize_acqf_discrete": lambda pool: optimize_acqf_discrete(acqf, q, pool)[0],
+        TUNED: lambda pool: pool[batchbald.tuned(draws[TUNED], pool, q)],
+    }
+    if find_spec(PUBLISHED):
+        methods[PUBLISHED] = lambda pool: pool[batchbald.published(draws[PUBLISHED], pool, q)]
+    for method, pick in methods.items():
+        pick(features(200, model.width, 99))
+        # The published code takes long enough that one pool has to do.
+        for seed in range(1 if quick or method == PUBLISHED else 5):
+            pool = features(size, model.width, 100 + seed)
+            batch, seconds = timed(partial(pick, pool), 1 if quick or method == PUBLISHED else 2)
+            gain = float(reference.gains(model, batch)[0])
+            rows.append({"method": method, "pool": seed, "warm": seconds, "gain": gain})
+    return rows
+
+
+def report(rows: Rows) -> str:
+    seconds = {
+        method: median(row["warm"] for row in where(rows, method=method))
+        for method in distinct(rows, "method")
+    }
+    peers, lines = [peer for peer in (PUBLISHED, TUNED) if peer in seconds], []
+    for method, own in seconds.items():
+        gains = [row["gain"] for row in where(rows, method=method)]
+        ratios = ("" if method in peers else f"{figure(seconds[p] / own)}x" for p in peers)
+        average = f"{mean(gains):.3f}" if len(gains) > 1 else ""
+        lines.append([method, duration(own), *ratios, f"{gains[0]:.3f}", average])
+    faster = (f"Faster than {peer}" for peer in peers)
+    return table(["Method", "Time", *faster, "Nats, first pool", "Nats, all pools"], lines)
+
+
+def steps(quick: bool) -> Rows:
+    """One step of `optimize_acqf_discrete`, after the greedy picks that come before it."""
+    model, rows = regressions()["logistic"], []
+    places = (2, 4) if quick else (1, 4, 16, 64)
+    pool, fitted = features(300 if quick else 20_000, model.width, 100), model.fit()
+    picks = optimize_acqf_discrete(qBFAPInformationGain(fitted), places[-1], pool)[0]
+
+    def step(pending: Tensor) -> object:
+        return optimize_acqf_discrete(qBFAPInformationGain(fitted, X_pending=pending), 1, pool)
+
+    for place in places:
+        seconds = timed(partial(step, picks[: place - 1]), 1 if quick else 7)[1]
+        rows.append({"step": place, "warm": seconds})
+    return rows
+
+
+def report_steps(rows: Rows) -> str:
+    times = torch.tensor([row["warm"] for row in rows])
+    header = [*(f"Step {row['step']}" for row in rows), "Last over the one before"]
+    return table(
+        header, [[*map(duration, times.tolist()), figure(float(times[-1] / times[-2]), 3)]]
+    )
