@@ -175,6 +175,9 @@ class _LinearScale(Transform):
                 parameter.set_log_scale(False).set_logit_scale(False)
         return search_space
 
+    def transform_experiment_data(self, experiment_data: Any) -> Any:
+        return experiment_data
+
 
 class _Repeating(Acquisition):
     """Lets Ax pick a point of a discrete space again. Its other optimizers refuse the option."""

@@ -2,7 +2,6 @@
 
 import itertools
 
-import numpy as np
 import torch
 from botorch.models import SingleTaskGP, SingleTaskVariationalGP
 from botorch.models.ensemble import EnsembleModel
@@ -112,9 +111,9 @@ def outcome_table(p):
     return (p.log() @ y.T + (1 - p).log() @ (1 - y).T).exp()
 
 
-def enumerated(model, X, target_X):
+def enumerated(model, X, target_X, draws=2**15):
     """A classifier's posterior and mean predictive information, summed over every outcome."""
-    p = torch.special.ndtr(latent_draws(model, torch.cat([X, target_X]), 2**16))
+    p = torch.special.ndtr(latent_draws(model, torch.cat([X, target_X]), draws))
     table, targets = outcome_table(p[:, : len(X)]), p[:, len(X) :]
     mass = table.mean(0)
     binary = lambda q: entropy(torch.stack([q, 1 - q], -1))
@@ -127,8 +126,3 @@ def max_value_information(highest, likelihood, bins=96):
     """I(y; quantile bin of the maximum), from N draws and `N x R` probabilities of y's levels."""
     table = likelihood[highest.argsort()].unflatten(0, (bins, -1)).mean(1)
     return entropy(table.mean(0)) - entropy(table).mean()
-
-
-def hermite(count):
-    nodes, weights = np.polynomial.hermite_e.hermegauss(count)
-    return torch.from_numpy(nodes), torch.from_numpy(weights / weights.sum())

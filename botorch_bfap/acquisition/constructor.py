@@ -96,7 +96,9 @@ def _spread(bounds: Any, count: int, fixed: dict[int, float], seed: int) -> Tens
     limits = as_tensor("bounds", bounds, torch.float64, torch.device("cpu"))
     if limits.dim() != 2 or limits.shape[1] != 2:
         raise ValueError(f"bounds has shape {tuple(limits.shape)}. Pass d (lower, upper) pairs.")
-    points = torch.lerp(*limits.T, uniforms(count, len(limits), seed, Stream.DRAWS, limits))
+    points = limits[:, 0].lerp(
+        limits[:, 1], uniforms(count, len(limits), seed, Stream.DRAWS, limits)
+    )
     for column, value in fixed.items():
         points[:, column] = value
     return points

@@ -1,7 +1,8 @@
 """Connect any supported model to an engine."""
 
 from dataclasses import dataclass, field
-from itertools import accumulate, chain
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -41,7 +42,7 @@ class Subject:
                 f"posterior_transform is a {type(self.transform).__name__}. "
                 "Pass a ScalarizedPosteriorTransform, or None."
             )
-        weights = None if self.transform is None else self.transform.weights
+        weights = None if self.transform is None else self.transform.get_buffer("weights")
         if weights is not None and (len(weights) != self.model.num_outputs or not weights.any()):
             raise ValueError(
                 f"posterior_transform has weights {weights.tolist()}, and model has "
@@ -52,7 +53,9 @@ class Subject:
         self.is_flipped = weights is not None and len(weights) == 1 and bool(weights < 0)
         self.parts: list[Subject] = []
         if isinstance(self.model, ModelList) and self.mixing is None:
-            self.parts = [Subject(*pair) for pair in zip(self.model.models, self._part_noises())]
+            self.parts = [
+                Subject(*pair) for pair in zip(models.members(self.model), self._part_noises())
+            ]
         elif not isinstance(self.model, ParametricModel):
             models.check(self.model, self.noise, self.mixing)
         elif self.noise is not None or self.mixing is not None:
@@ -62,11 +65,14 @@ class Subject:
             )
 
     def _part_noises(self) -> list[Noise | None]:
-        sizes, noise = [part.num_outputs for part in self.model.models], self.noise
+        sizes, noise = [part.num_outputs for part in models.members(self.model)], self.noise
         if noise is None:
             return [None] * len(sizes)
-        columns = [slice(end - size, end) for size, end in zip(sizes, accumulate(sizes))]
-        return [lambda X, own=own: noise_variances(noise, X, sum(sizes))[:, own] for own in columns]
+
+        def of_part(index: int, X: Tensor) -> Tensor:
+            return noise_variances(noise, X, sum(sizes)).split(sizes, -1)[index]
+
+        return [partial(of_part, index) for index in range(len(sizes))]
 
     @property
     def like(self) -> Tensor:

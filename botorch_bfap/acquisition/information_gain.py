@@ -70,7 +70,7 @@ class qBFAPInformationGain(AcquisitionFunction):
         self.set_X_pending(X_pending, pending_counts)
         self._current()
 
-    @property
+    @property  # type: ignore[override]
     def X_pending(self) -> Tensor | None:
         return self._X_pending
 

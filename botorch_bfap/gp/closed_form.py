@@ -55,7 +55,7 @@ class ClosedForm:
     @staticmethod
     def of(to_loadings: Tensor, cross: Tensor, targets: Targets | None) -> "ClosedForm":
         loadings = to_loadings @ cross
-        whiten = targets and invert_lower(cholesky(targets.given(loadings).covariance))
+        whiten = invert_lower(cholesky(targets.given(loadings).covariance)) if targets else None
         return ClosedForm(to_loadings, loadings, targets, whiten)
 
     @staticmethod

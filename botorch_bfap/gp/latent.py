@@ -16,9 +16,9 @@ from torch.distributions import Bernoulli, Distribution, Normal
 from torch.nn.functional import pad
 
 from botorch_bfap.base.numerics import cholesky, invert_lower
-from botorch_bfap.beliefs.root import Nodes, Root, update
+from botorch_bfap.beliefs.root import Root, update
 from botorch_bfap.estimation.estimator import Engine, build_engine
-from botorch_bfap.estimation.scorer import Scorer, _Before
+from botorch_bfap.estimation.scorer import Scorer
 from botorch_bfap.estimation.tally import Tally
 from botorch_bfap.estimation.whole import Whole
 from botorch_bfap.gp.channels import CumulantChannel, ProbitChannel
@@ -83,7 +83,7 @@ def whitened_rows(own: Moments, earlier: Tensor | None = None) -> Tensor:
 class _WhitenedEngine(ProcessEngine[State]):
     @cached_property
     def whitened(self) -> Whitened:
-        return Whitened(self.process.model.likelihood, self.process.like)
+        return Whitened(self.process.model.get_submodule("likelihood"), self.process.like)
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,9 @@ class LatentEngine(_WhitenedEngine[_Known]):
         return self.target.target_X.to(self.process.like)
 
     def _prepare(self, pending: Batch | None) -> _Known:
-        parts = [rows for rows in (self.anchors, pending and pending.X[0]) if rows is not None]
+        parts = [
+            rows for rows in (self.anchors, pending.X[0] if pending else None) if rows is not None
+        ]
         if not parts:
             return _Known(None, self.process.like.new_zeros(0, 1), None)
         anchors = torch.cat(parts)
@@ -180,7 +182,7 @@ class LatentTargetEngine(_WhitenedEngine[Pending]):
         else:
             lens = self.channel.lens((whiten @ own.cross)[0, 0])
         plan = Plan(self.budget, self.seed, root.dim, lens.detail)
-        scorer = _MovingScorer(root, lens, plan)
+        scorer = Scorer(root, replace(lens, moves=True), plan)
         return Whole(root, scorer, plan, request.audit, request.tolerance)(Batch(rows, counts))
 
     def _highest(self, innovations: Tensor, effect: Tensor) -> Lens:
@@ -195,13 +197,3 @@ class LatentTargetEngine(_WhitenedEngine[Pending]):
             return paths.lens.read({"highest": highest.reshape(*theta["z"].shape[:2], 1)})
 
         return replace(paths.lens, read=read, finer=4)
-
-
-class _MovingScorer(Scorer):
-    """For a lens that carries gradients in X, which the root's own score must keep."""
-
-    def before(self, nodes: Nodes) -> _Before:
-        key = (id(nodes), len(nodes))
-        if key not in self._before:
-            self._before[key] = nodes, self._look(nodes)
-        return self._before[key][1]

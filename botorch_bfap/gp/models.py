@@ -1,5 +1,7 @@
 """Recognise a BoTorch model, and pick its engine. What cannot be scored is refused by name."""
 
+from typing import cast
+
 import torch
 from botorch.models.approximate_gp import ApproximateGPyTorchModel
 from botorch.models.deterministic import DeterministicModel
@@ -60,10 +62,15 @@ def _latent_kind(model: Model, target: Predictions | MaxValue | None) -> type[Pr
     return LatentEngine if target is None else LatentTargetEngine
 
 
+def members(model: Model) -> list[Model]:
+    """The models in a list, or the model itself."""
+    return cast(list[Model], list(model.models)) if isinstance(model, ModelList) else [model]
+
+
 def is_gaussian(model: Model) -> bool:
     """Whether the model's outcomes are its latent values plus Gaussian noise."""
     if isinstance(model, ModelList):
-        return all(is_gaussian(part) for part in model.models)
+        return all(is_gaussian(part) for part in members(model))
     likelihood = getattr(model, "likelihood", None)
     # This one treats labels as if they were Gaussian outcomes, which they are not.
     if isinstance(likelihood, DirichletClassificationLikelihood):
@@ -84,7 +91,7 @@ def check(model: Model, noise: Noise | None, mixing: Tensor | None) -> None:
                 f"posterior_transform sums the outputs of a {type(model).__name__}, and that sum "
                 "is not Gaussian. Drop it, to learn about all of the outputs."
             )
-    for part in model.models if isinstance(model, ModelList) else [model]:
+    for part in members(model):
         _check_model(part, noise)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from botorch_bfap.base.numerics import arange, eye, in_blocks, invert_lower, moments, safe_log
+from botorch_bfap.base.numerics import arange, block_size, eye, invert_lower, moments, safe_log
 from botorch_bfap.estimation.pool import Pool
 from botorch_bfap.estimation.scorer import Scorer
 from botorch_bfap.estimation.tally import Audit, Partition, Tally, Term, combine
@@ -40,6 +40,10 @@ class _Regions:
     mean: Tensor  # R x p
     learnt: Tensor  # R x p x p, the drop in theta's covariance
     base: dict[bool, Tally] = field(default_factory=dict)
+
+    def loadings(self, own: Moments) -> Tensor:
+        """The `p x C` loadings of single rows on theta."""
+        return self.whiten @ own.cross[0, :, 0, : len(self.whiten)].T
 
     def scaled(self, mean: Tensor, variance: Tensor, loadings: Tensor) -> tuple[Tensor, Tensor]:
         """For n rows with `p x n` loadings, the `R x n` probits of a one, and their scales."""
@@ -101,15 +105,12 @@ class ProbitEngine(ProcessEngine[_Regions]):
     def _steps(self, own: Moments, state: _Regions, audit: bool) -> Tally:
         about = self._about_latent if self.target is None else self._about_targets
         known, width = state.mean.shape[1], own.cross.shape[-1]
-        rows = torch.cat([own.mean[0], own.covariance[0, :, 0], own.cross[0, :, 0]], -1)
-        cost = 16 * len(state.mass) * (1 + width)
-        gain = in_blocks(
-            lambda block: about(*block.split([1, 1, known, width - known], -1), state), rows, cost
-        )
+        blocks = own.split(block_size(state.mass, 16 * len(state.mass) * (1 + width)))
+        gain = torch.cat([about(block, state) for block in blocks])
         value = gain @ state.mass
         if not audit:
             return Tally(value)
-        gain, size, variance = gain.detach(), value.detach(), rows[:, 1].detach()
+        gain, size, variance = gain.detach(), value.detach(), own.covariance.detach().flatten()
         is_listed = len(state.mass) == 2**known
         noise = 2 * state.mass * (gain - size[:, None]) * (not is_listed)
         # The wider the latent value, the more skewed its posterior after a label.
@@ -119,36 +120,25 @@ class ProbitEngine(ProcessEngine[_Regions]):
         partition = lambda index: Partition(mass / mass.sum(), gain[index], state.labels)
         return Tally(value, Audit(noise, bias, work, partition))
 
-    def _about_latent(
-        self, mean: Tensor, variance: Tensor, to_pending: Tensor, _: Tensor, state: _Regions
-    ) -> Tensor:
+    def _about_latent(self, own: Moments, state: _Regions) -> Tensor:
         """I(f; y | pending labels) = I(f; y) - I(y; pending labels), as `C x R` terms."""
-        probit = state.scaled(mean.T, variance.T, state.whiten @ to_pending.T)[0].T
-        after = normal_cdf(probit), normal_cdf(-probit)
-        shared = sum(
-            p * (safe_log(p) - safe_log(p @ state.mass.abs() / state.mass.abs().sum())[:, None])
-            for p in after
-        )
+        mean, variance = own.mean[0], own.covariance[0, :, 0]
+        probit = state.scaled(mean.T, variance.T, state.loadings(own))[0].T
+        after, mass = normal_cdf(torch.stack([probit, -probit])), state.mass.abs()
+        before = (after @ mass / mass.sum())[..., None]
+        shared = (after * (safe_log(after) - safe_log(before))).sum(0)
         return label_information(mean, variance) - shared
 
-    def _about_targets(
-        self,
-        mean: Tensor,
-        variance: Tensor,
-        to_pending: Tensor,
-        to_targets: Tensor,
-        state: _Regions,
-    ) -> Tensor:
+    def _about_targets(self, own: Moments, state: _Regions) -> Tensor:
         """The mean of I(y*; y) over the targets in each region: `C x R`."""
         assert isinstance(self.whole, LatentTargetEngine)
-        channel, own = self.whole.channel, state.whiten @ to_pending.T
+        channel, ours = self.whole.channel, state.loadings(own)
         assert isinstance(channel, ProbitChannel)
-        theirs = to_targets[:0]
-        if state.pending.moments is not None:
-            theirs = state.whiten @ state.pending.moments.cross[0, 0]
-        h, scale = state.scaled(mean.T, variance.T, own)
+        to_targets, pending = own.cross[0, :, 0, len(ours) :], state.pending.moments
+        theirs = to_targets[:0] if pending is None else state.whiten @ pending.cross[0, 0]
+        h, scale = state.scaled(own.mean[0].T, own.covariance[0, :, 0].T, ours)
         k, target_scale = state.scaled(channel.mean, channel.sd.square(), theirs)
-        covariance = to_targets - (own.T @ state.learnt) @ theirs
+        covariance = to_targets - (ours.T @ state.learnt) @ theirs
         correlation = covariance * scale[..., None] * target_scale[:, None]
         return (pair_information(h[..., None], k[:, None], correlation) @ channel.weights).T
 
