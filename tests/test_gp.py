@@ -147,7 +147,7 @@ def test_each_output_of_a_list_takes_its_own_noise():
     assert close(qBFAPInformationGain(model, observation_noise=[1, 3])(X), sum(each))
 
 
-@pytest.mark.parametrize("name", ["two outputs", "list", "kronecker"])
+@pytest.mark.parametrize("name", ["two outputs", "list", "multi-task"])
 def test_a_posterior_transform_scores_the_weighted_sum(name):
     model = MODELS[name]()
     transform = ScalarizedPosteriorTransform(torch.tensor([1.0, -2.0]).double())

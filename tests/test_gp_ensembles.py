@@ -103,7 +103,7 @@ def test_a_deterministic_ensemble_tells_at_most_which_member_is_right():
         (X, Predictions(first, latent=True), split),
         (X, MaxValue(first), split),
     ]:
-        assert gain(rows, target).item() == pytest.approx(truth, abs=1e-3)
+        assert gain(rows, target).item() == pytest.approx(truth.item(), abs=1e-3)
 
 
 def test_one_member_is_a_plain_gp():

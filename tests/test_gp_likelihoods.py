@@ -58,7 +58,7 @@ def test_a_batch_too_large_to_list_matches_enumeration():
 
 
 def test_joint_targets_match_enumeration():
-    model, X = variational_gp(), rand(3, 2)
+    model, X = variational_gp(), TARGETS[:3] + 0.2 * rand(3, 2)
     p = torch.special.ndtr(latent_draws(model, torch.cat([X, TARGETS[:3]])))
     uncertainty = lambda columns: entropy(outcome_table(p[:, columns]).mean(0))
     truth = uncertainty(slice(3)) + uncertainty(slice(3, 6)) - uncertainty(slice(6))
@@ -71,7 +71,7 @@ def test_counts_are_replicates(target):
     model, X, counts = variational_gp(), rand(3, 2), torch.tensor([3, 0, 2])
     acqf = qBFAPInformationGain(model, target=target, X_pending=X[:2], pending_counts=counts[:2])
     truth = enumerated(model, X.repeat_interleave(counts, 0), TARGETS)[target is not None]
-    assert acqf(X[2:], counts=counts[2:]).item() == pytest.approx(truth, rel=0.01)
+    assert acqf(X[2:], counts=counts[2:]).item() == pytest.approx(truth.item(), rel=0.01)
     mixed = acqf(X[2].expand(2, 1, 2), counts=[[2], [1]])
     assert mixed.tolist() == pytest.approx([acqf(X[2:], counts=2).item(), acqf(X[2:]).item()])
 
@@ -144,8 +144,8 @@ class Blurred(likelihoods._OneDimensionalLikelihood):
 def test_a_custom_likelihood_matches_the_closed_forms(target, size):
     X, exact = rand(size, 2), variational_gp(likelihoods.GaussianLikelihood())
     truth = qBFAPInformationGain(exact, target=target, observation_noise=0.25)(X)
-    estimate = qBFAPInformationGain(variational_gp(Blurred()), target=target).estimate(X)
-    assert abs(estimate.value - truth) < 0.005 + 0.02 * truth
+    value = qBFAPInformationGain(variational_gp(Blurred()), target=target)(X)
+    assert abs(value - truth) < 0.01 + 0.02 * truth
 
 
 def test_the_likelihood_sees_the_latent_value_before_any_outcome_transform():

@@ -121,7 +121,8 @@ class qBFAPInformationGain(AcquisitionFunction):
         settings = self.target, self.budget, self.seed
         key = (self._subject, self._subject.state, *settings)
         if self._built[1] is None or self._built[0] != key:
-            self._built = key, self._subject.engine(*settings)
+            with torch.inference_mode(False), torch.no_grad():
+                self._built = key, self._subject.engine(*settings)
         return self._built[1]
 
     def _question(self, X: Any, counts: Any) -> Question:

@@ -38,7 +38,9 @@ class GaussianEngine(ProcessEngine[tuple[Pending, ClosedForm]]):
     def _bind(self) -> Tensor | None:
         anchors = None
         if isinstance(target := self.target, Predictions):
-            anchors, weights = (t.to(self.process.like) for t in (target.target_X, target.weights))
+            anchors, weights = (
+                t.to(self.process.like).clone() for t in (target.target_X, target.weights)
+            )
             moments = self.process.at(anchors[None] if target.joint else anchors[:, None])
             weights = weights.new_ones(1) if target.joint else weights
             self.targets = Targets.of(moments, weights, target.latent)

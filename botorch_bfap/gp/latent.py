@@ -49,7 +49,7 @@ class Whitened:
     def _outcome(self, theta: Theta, rows: Tensor) -> Distribution:
         f = rows[:, 0] + rows[:, 1:] @ theta["z"]
         if not self.is_probit:
-            return self.likelihood.forward(f)
+            return _plain(self.likelihood.forward(f))
         # Logits keep the tails that GPyTorch's probabilities round to 0 and 1.
         f = f.clamp(-12, 12) * 0.5**0.5
         return Bernoulli(logits=torch.erfc(-f).log() - torch.erfc(f).log())
@@ -66,6 +66,14 @@ class Whitened:
             spec = ModelSpec({"z": Normal(self.like.new_zeros(dim), 1.0)}, self._outcome)
             self._roots[dim] = update(spec, None, self.like)
         return self._roots[dim]
+
+
+def _plain(outcome: Distribution) -> Distribution:
+    """With Pyro installed, GPyTorch uses its wrappers, which hide the family from the engine."""
+    kind = getattr(torch.distributions, type(outcome).__name__, None)
+    if kind and type(outcome).__module__.startswith("pyro.") and isinstance(outcome, kind):
+        outcome.__class__ = kind
+    return outcome
 
 
 def whitened_rows(own: Moments, earlier: Tensor | None = None) -> Tensor:
@@ -152,7 +160,7 @@ class LatentTargetEngine(_WhitenedEngine[Pending]):
             self.paths = Paths.of(self.process, target, count, self.seed)
             return self.paths.anchors
         assert isinstance(target, Predictions)
-        anchors, weights = target.target_X.to(like), target.weights.to(like)
+        anchors, weights = target.target_X.to(like), target.weights.to(like).clone()
         rows = whitened_rows(self.process.at(anchors[:, None]))[:, 0]
         if target.latent:
             self.channel = CumulantChannel(rows[:, 1], weights)

@@ -113,8 +113,9 @@ class ProbitEngine(ProcessEngine[_Regions]):
         gain, size, variance = gain.detach(), value.detach(), own.covariance.detach().flatten()
         is_listed = len(state.mass) == 2**known
         noise = 2 * state.mass * (gain - size[:, None]) * (not is_listed)
-        # The wider the latent value, the more skewed its posterior after a label.
-        slack = (0.01 if self.target is None else 0.15) * variance / (4 + variance) * (known > 0)
+        # Labels skew a latent value the more, the wider it is and the closer to their own.
+        explained = state.loadings(own).detach().square().sum(0)
+        slack = (0.1 if self.target is None else 0.6) * explained / (4 + variance)
         bias = size * (slack + 1e-3) + 64 * torch.finfo(size.dtype).eps
         work, mass = torch.full_like(size, len(state.mass)), state.mass.clamp_min(0)
         partition = lambda index: Partition(mass / mass.sum(), gain[index], state.labels)
