@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from botorch_bfap.acquisition.information_gain import qBFAPInformationGain
@@ -12,7 +14,8 @@ from botorch_bfap.acquisition.model import ParametricModel
 from botorch_bfap.design.answers import Answer
 from botorch_bfap.design.checks import as_arms, counts_by_arm
 from botorch_bfap.design.limits import Array, Limits
-from botorch_bfap.design.search import ascend, exchange, first_reaching, remembered
+from botorch_bfap.design.search import Objective, ascend, exchange, first_reaching, remembered
+from botorch_bfap.design.sketch import Sketch
 from botorch_bfap.design.text import row_labels, table
 from botorch_bfap.estimation.estimate import Estimate
 from botorch_bfap.partition.plan import DEFAULT_BUDGET
@@ -22,6 +25,8 @@ from botorch_bfap.targets.target import Target
 FEW_BLOCKS = 60
 #: An equal split this many times as large is the last that is tried as a match.
 MAX_MATCH = 100
+#: The share by which the sketch may miss the estimator's figures, beyond their errors.
+TRUST = 0.1
 
 
 @dataclass(frozen=True, repr=False)
@@ -103,48 +108,94 @@ def allocate(
     """
     arms = as_arms("arms", arms)
     limits = Limits.of(arms, total, costs, minimum, maximum, block, allowed)
-    pending = counts_by_arm("pending", pending, arms)
     judge = qBFAPInformationGain(model, target=target, budget=budget, seed=seed)
-    rows = model.rows(arms, "arms")
-    enrolled = lambda blocks: limits.counts(blocks) + pending
+    problem = _Problem(judge, arms, limits, counts_by_arm("pending", pending, arms))
+    with torch.no_grad():
+        return problem.by_sketch() or problem.by_estimator()
 
-    # The search has random numbers of its own, so that its luck does not flatter the report.
-    few = limits.total / limits.price.mean() <= FEW_BLOCKS
-    effort = judge.budget if few else min(judge.budget, max(256, 2 * judge.budget // len(arms)))
-    scout = qBFAPInformationGain(model, target=target, budget=effort, seed=judge.seed ^ 1)
-    objective = remembered(lambda b: scout(rows, counts=enrolled(b)).double().cpu().numpy())
-    even = limits.split()
-    blocks = ascend(objective, limits, even)
-    if few:
-        blocks = exchange(objective, limits, blocks)
 
-    ours = equal = judge.estimate(rows, counts=enrolled(even))
-    if (blocks != even).any():
-        ours = judge.estimate(rows, counts=enrolled(blocks))
-    if not ours.value > equal.value:
-        blocks, ours = even, equal
-    base = judge.estimate(rows, counts=pending) if pending.any() else None
-    gain, equal_gain, advantage = _beyond(ours, base), _beyond(equal, base), _beyond(ours, equal)
+class _Problem:
+    """Two ways to search, and one to report.
 
-    size: int | None = int(limits.counts(even).sum())
-    if ours is not equal:
-        excess = lambda split: float(judge(rows, counts=enrolled(split)) - ours.value)
-        size = _matching_size(excess, limits)
-    return Allocation(
-        arms, limits.counts(blocks), gain, limits.counts(even), equal_gain, advantage, size, pending
-    )
+    Searches have random numbers of their own, so that their luck does not flatter the report.
+    """
+
+    def __init__(
+        self, judge: qBFAPInformationGain, arms: Tensor, limits: Limits, pending: Tensor
+    ) -> None:
+        self.judge, self.arms, self.limits, self.pending = judge, arms, limits, pending
+        self.model, self.rows = judge.model, judge.model.rows(arms, "arms")
+        self.is_small = limits.total / limits.price.mean() <= FEW_BLOCKS
+        self.start = self.even = limits.split()
+        self.equal = self.estimate(self.even)
+
+    def estimate(self, blocks: Array) -> Estimate:
+        return self.judge.estimate(self.rows, counts=self.limits.counts(blocks) + self.pending)
+
+    def objective(self, gain: Callable[[Tensor], Tensor]) -> Objective:
+        counts = lambda blocks: self.limits.counts(blocks) + self.pending
+        return remembered(lambda blocks: gain(counts(blocks)).double().cpu().numpy())
+
+    def by_sketch(self) -> Allocation | None:
+        """Search on the large-sample sketch, and keep the result if the estimator bears it out."""
+        judge = self.judge
+        sketch = partial(Sketch.of, self.model.root, judge.target, self.rows, judge.budget)
+        if self.is_small or not (guide := sketch(judge.seed + 1)):
+            return None
+        self.start = blocks = ascend(self.objective(guide), self.limits, self.even)
+        ours = self.equal if (blocks == self.even).all() else self.estimate(blocks)
+        fresh = self.objective(sketch(judge.seed + 2) or guide)
+        level, better = fresh(np.array([self.even, blocks]))
+        claims = (level, self.equal), (better - level, ours - self.equal)
+        if all(abs(claim - truth.value) <= TRUST * abs(claim) + truth.error for claim, truth in claims):
+            return self.report(blocks, ours, fresh, level + float(ours.value - self.equal.value))
+        if ours.value < self.equal.value:
+            self.start = self.even
+        return None
+
+    def by_estimator(self) -> Allocation:
+        judge, limits = self.judge, self.limits
+        # Differences need far less budget than values, and a round needs one for each arm.
+        effort = judge.budget if self.is_small else max(256, 2 * judge.budget // len(self.arms))
+        scout = qBFAPInformationGain(
+            self.model, target=judge.target, budget=min(effort, judge.budget), seed=judge.seed ^ 1
+        )
+        objective = self.objective(lambda counts: scout(self.rows, counts=counts))
+        blocks = ascend(objective, limits, self.start)
+        if self.is_small:
+            blocks = exchange(objective, limits, blocks)
+        ours = self.equal if (blocks == self.even).all() else self.estimate(blocks)
+        curve = self.objective(lambda counts: judge(self.rows, counts=counts))
+        return self.report(blocks, ours, curve, float(ours.value))
+
+    def report(self, blocks: Array, ours: Estimate, curve: Objective, goal: float) -> Allocation:
+        """The better of `blocks` and the equal split, which matches it where `curve` is `goal`."""
+        equal, equal_counts = self.equal, self.limits.counts(self.even)
+        if ours.value > equal.value:
+            size = self.matching_size(curve, goal)
+        else:
+            blocks, ours, size = self.even, equal, int(equal_counts.sum())
+        base = self.estimate(0 * blocks) if self.pending.any() else None
+        return Allocation(
+            arms=self.arms,
+            counts=self.limits.counts(blocks),
+            gain=_beyond(ours, base),
+            equal_counts=equal_counts,
+            equal_gain=_beyond(equal, base),
+            advantage=_beyond(ours, equal),
+            equal_size=size,
+            pending=self.pending,
+        )
+
+    def matching_size(self, curve: Objective, goal: float) -> int | None:
+        limits, size = self.limits, int(self.even.sum())
+        unpriced = replace(limits, price=np.ones_like(limits.price))
+        excess = lambda n: curve(replace(unpriced, total=n).split()[None])[0] - goal
+        most = int(min(limits.high.sum(), MAX_MATCH * size))
+        match = first_reaching(excess, size, most, precision=0.005)
+        return match and match * limits.block
 
 
 def _beyond(estimate: Estimate, base: Estimate | None) -> Answer:
     gain = estimate if base is None else estimate - base
     return Answer(gain.value, gain.error)
-
-
-def _matching_size(excess: Callable[[Array], float], limits: Limits) -> int | None:
-    """The fewest subjects, split evenly, for which `excess` is not negative."""
-    size = int(limits.split().sum())
-    unpriced = replace(limits, price=np.ones_like(limits.price))
-    evenly = lambda n: replace(unpriced, total=size + n).split()
-    most = int(min(limits.high.sum(), MAX_MATCH * size)) - size
-    more = first_reaching(lambda n: excess(evenly(n)), size // 2 + 1, most, 0.02) if most else None
-    return None if more is None else (size + more) * limits.block

@@ -1,0 +1,78 @@
+"""A large-sample sketch of the gain, which is smooth in the counts and takes milliseconds.
+
+In the root's coordinates the belief is about N(0, I). If the truth is z and one subject on arm k
+has the Fisher information G_k G_k', then n_k subjects leave the posterior
+
+    N(C (H z + sum_k sqrt(n_k) G_k e_k), C),   H = sum_k n_k G_k G_k',   C = (I + H)^-1,
+
+with standard normal e_k. The sketch scores those Gaussians under the target. It only steers the
+search for an allocation: the partition estimator judges the result, and the sketch with it.
+"""
+
+import torch
+from torch import Tensor
+
+from botorch_bfap.base.noise import Stream, normal_scores, uniforms
+from botorch_bfap.base.numerics import cholesky, eye, invert_lower, log_diagonal
+from botorch_bfap.beliefs.root import Root
+from botorch_bfap.targets.target import Belief, Difference, Lens, Target
+
+#: Nodes over all posteriors.
+NODES = 2**14
+
+
+class Sketch:
+    """The approximate gain of counts on `K x d` rows."""
+
+    def __init__(self, root: Root, lens: Lens | None, rows: Tensor, seed: int) -> None:
+        self.root, self.lens, dim = root, lens, root.dim
+        pairs = max(16, 1 << (dim + 2).bit_length())
+        truths = max(64, NODES // (2 * pairs))
+        self.truth = root.mixture.draw(uniforms(truths, dim + 1, seed, Stream.DRAWS, rows))
+        self.factors = _fisher_factors(root, self.truth, rows, seed)  # R x d x K x p
+        noise = uniforms(truths, self.factors[0, 0].numel(), seed, Stream.OUTCOMES, rows)
+        self.noise = normal_scores(noise)[..., None]
+        # Opposite pairs, whitened, have the mean and covariance of their posterior exactly.
+        e = normal_scores(uniforms(truths * pairs, dim, seed, Stream.LOCAL, rows))
+        e = e.reshape(truths, pairs, dim)
+        e = e @ invert_lower(cholesky(e.mT @ e / pairs)).mT
+        self.nodes = torch.cat([e, -e], 1)
+        self.before = self._score(rows.new_zeros(len(rows)))
+
+    @staticmethod
+    def of(root: Root, target: Target | None, rows: Tensor, budget: int, seed: int) -> "Sketch | None":
+        """A sketch, if the model has a Fisher information and the target has a score."""
+        if root.is_finite or not root.likelihood.traits(rows).linearises:
+            return None
+        lens = target and target.bind(root, budget)
+        if isinstance(lens, Difference):
+            return None
+        sketch = Sketch(root, lens, rows, seed)
+        return sketch if sketch.before.isfinite() else None
+
+    def __call__(self, counts: Tensor) -> Tensor:
+        """The `B` gains of `B x K` counts."""
+        return torch.stack([self._score(each) for each in counts.to(self.truth)]) - self.before
+
+    def _score(self, counts: Tensor) -> Tensor:
+        factor = (self.factors * counts.sqrt()[:, None]).flatten(2)
+        precision = cholesky(eye(self.root.dim, factor) + factor @ factor.mT)
+        if self.lens is None:
+            return log_diagonal(precision).mean()
+        colour = invert_lower(precision)
+        pull = factor @ self.noise - self.truth[..., None]
+        z = self.truth[:, None] + ((colour @ pull).mT + self.nodes) @ colour
+        weights = z.new_full((len(z), 1, z.shape[1]), 1 / z.shape[1])
+        return self.lens.score(Belief([(weights, self.lens.read(self.root.theta(z)))])).mean()
+
+
+def _fisher_factors(root: Root, z: Tensor, rows: Tensor, seed: int) -> Tensor:
+    """`R x d x K x p` factors G_k at R points, for a family with p parameters, by secants."""
+    nudge = torch.finfo(z.dtype).eps ** 0.4
+    points = z[:, None] + torch.nn.functional.pad(nudge * eye(root.dim, z), (0, 0, 1, 0))
+    law = root.law(root.theta(points.flatten(0, 1)[None]), rows[None]).regrouped(len(z))
+    centre, ones = law.map(lambda p: p[:, :1]), z.new_ones(len(z), len(rows))
+    noise = uniforms(len(z), len(rows) * law.noise_width, seed, Stream.POOL, z)
+    terms = centre.linearise(centre.simulate(noise.reshape(len(z), 1, len(rows), -1), ones), ones)
+    factors = [(p[:, 1:] - p[:, :1]) * info.sqrt() for p, (_, info) in zip(law.varying, terms)]
+    return torch.stack(factors, -1) / nudge
