@@ -127,31 +127,39 @@ class _Problem:
         self.model, self.rows = judge.model, judge.model.rows(arms, "arms")
         self.is_small = limits.total / limits.price.mean() <= FEW_BLOCKS
         self.start = self.even = limits.split()
-        self.equal = self.estimate(self.even)
+        self.equal = judge.estimate(self.rows, counts=self.enrolled(self.even))
+        self.judged = self.objective(lambda counts: judge(self.rows, counts=counts))
+
+    def enrolled(self, blocks: Array) -> Tensor:
+        return self.limits.counts(blocks) + self.pending
 
     def estimate(self, blocks: Array) -> Estimate:
-        return self.judge.estimate(self.rows, counts=self.limits.counts(blocks) + self.pending)
+        if (blocks == self.even).all():
+            return self.equal
+        return self.judge.estimate(self.rows, counts=self.enrolled(blocks))
 
     def objective(self, gain: Callable[[Tensor], Tensor]) -> Objective:
-        counts = lambda blocks: self.limits.counts(blocks) + self.pending
-        return remembered(lambda blocks: gain(counts(blocks)).double().cpu().numpy())
+        return remembered(lambda blocks: gain(self.enrolled(blocks)).double().cpu().numpy())
 
     def by_sketch(self) -> Allocation | None:
         """Search on the large-sample sketch, and keep the result if the estimator bears it out."""
         judge = self.judge
         sketch = partial(Sketch.of, self.model.root, judge.target, self.rows, judge.budget)
-        if self.is_small or not (guide := sketch(judge.seed + 1)):
+        if self.is_small or not (first := sketch(judge.seed + 1)):
             return None
-        self.start = blocks = ascend(self.objective(guide), self.limits, self.even)
-        ours = self.equal if (blocks == self.even).all() else self.estimate(blocks)
-        fresh = self.objective(sketch(judge.seed + 2) or guide)
-        level, better = fresh(np.array([self.even, blocks]))
-        claims = (level, self.equal), (better - level, ours - self.equal)
-        if all(abs(claim - truth.value) <= TRUST * abs(claim) + truth.error for claim, truth in claims):
-            return self.report(blocks, ours, fresh, level + float(ours.value - self.equal.value))
-        if ours.value < self.equal.value:
-            self.start = self.even
-        return None
+        guide, fresh = self.objective(first), self.objective(sketch(judge.seed + 2) or first)
+        blocks = ascend(guide, self.limits, self.even)
+        ours, pair = self.estimate(blocks), np.array([self.even, blocks])
+        lead = ours - self.equal
+        if lead.value > 0:
+            self.start = blocks
+        # Two sketches differ by their noise, which is not held against them.
+        claims = np.array([[equal, better - equal] for equal, better in (guide(pair), fresh(pair))])
+        for claim, found in zip(claims.T, (self.equal, lead)):
+            slack = TRUST * abs(claim[1]) + np.ptp(claim) + float(found.error)
+            if not abs(claim[1] - float(found.value)) <= slack:
+                return None
+        return self.report(blocks, ours, partial(self.sketched_match, fresh))
 
     def by_estimator(self) -> Allocation:
         judge, limits = self.judge, self.limits
@@ -164,36 +172,43 @@ class _Problem:
         blocks = ascend(objective, limits, self.start)
         if self.is_small:
             blocks = exchange(objective, limits, blocks)
-        ours = self.equal if (blocks == self.even).all() else self.estimate(blocks)
-        curve = self.objective(lambda counts: judge(self.rows, counts=counts))
-        return self.report(blocks, ours, curve, float(ours.value))
+        return self.report(blocks, self.estimate(blocks), partial(self.match, self.judged))
 
-    def report(self, blocks: Array, ours: Estimate, curve: Objective, goal: float) -> Allocation:
-        """The better of `blocks` and the equal split, which matches it where `curve` is `goal`."""
-        equal, equal_counts = self.equal, self.limits.counts(self.even)
-        if ours.value > equal.value:
-            size = self.matching_size(curve, goal)
-        else:
-            blocks, ours, size = self.even, equal, int(equal_counts.sum())
+    def report(
+        self, blocks: Array, ours: Estimate, match: Callable[[float], Array | None]
+    ) -> Allocation:
+        """The better of `blocks` and the equal split."""
+        equal, limits = self.equal, self.limits
+        if not ours.value > equal.value:
+            blocks, ours = self.even, equal
+        matched = self.even if ours is equal else match(float(ours.value))
         base = self.estimate(0 * blocks) if self.pending.any() else None
         return Allocation(
             arms=self.arms,
-            counts=self.limits.counts(blocks),
+            counts=limits.counts(blocks),
             gain=_beyond(ours, base),
-            equal_counts=equal_counts,
+            equal_counts=limits.counts(self.even),
             equal_gain=_beyond(equal, base),
             advantage=_beyond(ours, equal),
-            equal_size=size,
+            equal_size=None if matched is None else int(limits.counts(matched).sum()),
             pending=self.pending,
         )
 
-    def matching_size(self, curve: Objective, goal: float) -> int | None:
-        limits, size = self.limits, int(self.even.sum())
-        unpriced = replace(limits, price=np.ones_like(limits.price))
-        excess = lambda n: curve(replace(unpriced, total=n).split()[None])[0] - goal
-        most = int(min(limits.high.sum(), MAX_MATCH * size))
-        match = first_reaching(excess, size, most, precision=0.005)
-        return match and match * limits.block
+    def match(self, gain: Objective, goal: float) -> Array | None:
+        """The smallest even split, whatever it costs, whose `gain` reaches the goal."""
+        unpriced, size = replace(self.limits, price=np.ones_like(self.even)), int(self.even.sum())
+        evenly = lambda total: replace(unpriced, total=total).split()
+        most = int(min(self.limits.high.sum(), MAX_MATCH * size))
+        total = first_reaching(lambda n: gain(evenly(n)[None])[0] - goal, size, most, 0.005)
+        return None if total is None else evenly(total)
+
+    def sketched_match(self, sketch: Objective, goal: float) -> Array | None:
+        """`match` on the sketch, shifted to agree with the estimator near the answer."""
+        shifted = lambda blocks, value: self.match(sketch, goal + sketch(blocks[None])[0] - value)
+        guess = shifted(self.even, float(self.equal.value))
+        if guess is None:
+            return self.match(self.judged, goal)
+        return shifted(guess, self.judged(guess[None])[0])
 
 
 def _beyond(estimate: Estimate, base: Estimate | None) -> Answer:

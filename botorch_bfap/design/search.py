@@ -13,11 +13,12 @@ from botorch_bfap.design.limits import Array, Limits
 Objective = Callable[[Array], Array]
 
 MAX_ROUNDS = 40
-#: A slope is measured over this share of an arm's size.
-PROBE = 0.15
+#: A slope is measured over a share of the arm's size: a wide one to see past roughness, and then
+#: a narrow one to shed the bias of that.
+PROBES = (0.2, 0.03)
 #: A step that is worth less than this share of the subjects is the last.
-NEGLIGIBLE = 2e-4
-STEP_LENGTHS = (0.4, 1.0, 2.5)
+NEGLIGIBLE = 1e-3
+STEP_LENGTHS = (0.3, 1.0, 2.5)
 #: Exchanges tried in a round, the most promising first.
 EXCHANGES = 30
 DETOURS = 4
@@ -37,19 +38,25 @@ def remembered(objective: Objective) -> Objective:
 
 
 def ascend(objective: Objective, limits: Limits, blocks: Array) -> Array:
-    """Climb by quasi-Newton steps, until one gains next to nothing.
+    """Climb by quasi-Newton steps.
 
     A round costs one evaluation per arm and a few along the step, whatever the total. The
     curvature starts as that of a sum of logarithms and is learnt by BFGS, which is how the search
     finds that neighbouring doses stand in for each other.
     """
+    for probe in PROBES:
+        blocks = _climb(objective, limits, blocks, probe)
+    return blocks
+
+
+def _climb(objective: Objective, limits: Limits, blocks: Array, probe: float) -> Array:
     # Work in shares of the total, where all arms have the same price.
     unit = limits.total / limits.price
     slope, curvature, step = np.zeros_like(unit), None, np.zeros_like(unit)
     for _ in range(MAX_ROUNDS):
         share = blocks / unit
         size = share + 0.25 / len(share)
-        before, slope = slope, _slopes(objective, limits, blocks, PROBE * size * unit) * unit
+        before, slope = slope, _slopes(objective, limits, blocks, probe * size * unit) * unit
         if not slope.max() > 0:
             break
         if curvature is None:
@@ -60,8 +67,10 @@ def ascend(objective: Objective, limits: Limits, blocks: Array) -> Array:
         ends = [(share + length * direction).clip(0) * unit for length in STEP_LENGTHS]
         tried = np.array([blocks, *(limits.split(end) for end in ends)])
         values = objective(tried)
-        blocks, step = tried[values.argmax()], (tried[values.argmax()] - blocks) / unit
-        if values.max() - values[0] <= NEGLIGIBLE * abs(slope @ share):
+        best, worth = tried[values.argmax()], (values.max() - values[0]) / (slope.clip(0) @ size)
+        if worth > NEGLIGIBLE**2:
+            blocks, step = best, (best - blocks) / unit
+        if not worth > NEGLIGIBLE:
             break
     return blocks
 

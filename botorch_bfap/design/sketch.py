@@ -17,17 +17,15 @@ from botorch_bfap.base.numerics import cholesky, eye, invert_lower, log_diagonal
 from botorch_bfap.beliefs.root import Root
 from botorch_bfap.targets.target import Belief, Difference, Lens, Target
 
-#: Nodes over all posteriors.
-NODES = 2**14
-
 
 class Sketch:
     """The approximate gain of counts on `K x d` rows."""
 
     def __init__(self, root: Root, lens: Lens | None, rows: Tensor, seed: int) -> None:
         self.root, self.lens, dim = root, lens, root.dim
-        pairs = max(16, 1 << (dim + 2).bit_length())
-        truths = max(64, NODES // (2 * pairs))
+        # A dear score is that of a density: it needs many nodes, and varies little with the truth.
+        truths, pairs = (256, 16) if lens is None or lens.is_cheap else (32, 128)
+        pairs = max(pairs, dim + 4)
         self.truth = root.mixture.draw(uniforms(truths, dim + 1, seed, Stream.DRAWS, rows))
         self.factors = _fisher_factors(root, self.truth, rows, seed)  # R x d x K x p
         noise = uniforms(truths, self.factors[0, 0].numel(), seed, Stream.OUTCOMES, rows)
@@ -37,7 +35,7 @@ class Sketch:
         e = e.reshape(truths, pairs, dim)
         e = e @ invert_lower(cholesky(e.mT @ e / pairs)).mT
         self.nodes = torch.cat([e, -e], 1)
-        self.before = self._score(rows.new_zeros(len(rows)))
+        self.before = self._columns(rows.new_zeros(len(rows))).mean(0)
 
     @staticmethod
     def of(root: Root, target: Target | None, rows: Tensor, budget: int, seed: int) -> "Sketch | None":
@@ -48,22 +46,37 @@ class Sketch:
         if isinstance(lens, Difference):
             return None
         sketch = Sketch(root, lens, rows, seed)
-        return sketch if sketch.before.isfinite() else None
+        return sketch if sketch.before.isfinite().all() else None
 
     def __call__(self, counts: Tensor) -> Tensor:
         """The `B` gains of `B x K` counts."""
-        return torch.stack([self._score(each) for each in counts.to(self.truth)]) - self.before
+        return torch.stack([self._gain(each) for each in counts.to(self.truth)])
 
-    def _score(self, counts: Tensor) -> Tensor:
+    def _gain(self, counts: Tensor) -> Tensor:
+        columns = self._columns(counts) - self.before
+        gain, controls = columns[:, 0], columns[:, 1:]
+        # The controls average to zero, so whatever they explain of the mean gain is noise.
+        spread = controls - controls.mean(0)
+        scale = controls.norm(dim=0) + 1e-30
+        gram = (spread / scale).T @ (spread / scale) + 1e-3 * eye(len(scale), scale)
+        slopes = torch.linalg.solve(gram, gain @ spread / scale) / scale
+        return gain.mean() - controls.mean(0) @ slopes
+
+    def _columns(self, counts: Tensor) -> Tensor:
+        """Each of R posteriors' score, and its means of the target's control variates."""
         factor = (self.factors * counts.sqrt()[:, None]).flatten(2)
         precision = cholesky(eye(self.root.dim, factor) + factor @ factor.mT)
         if self.lens is None:
-            return log_diagonal(precision).mean()
+            return log_diagonal(precision)[:, None]
         colour = invert_lower(precision)
         pull = factor @ self.noise - self.truth[..., None]
         z = self.truth[:, None] + ((colour @ pull).mT + self.nodes) @ colour
         weights = z.new_full((len(z), 1, z.shape[1]), 1 / z.shape[1])
-        return self.lens.score(Belief([(weights, self.lens.read(self.root.theta(z)))])).mean()
+        belief = Belief([(weights, self.lens.read(self.root.theta(z)))])
+        score = self.lens.score(belief)[:, None]
+        if not (self.lens.controls and self.lens.is_cheap):
+            return score
+        return torch.cat([score, belief.mean(self.lens.controls)], -1)
 
 
 def _fisher_factors(root: Root, z: Tensor, rows: Tensor, seed: int) -> Tensor:
