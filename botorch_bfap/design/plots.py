@@ -1,5 +1,6 @@
 """Pictures of gains, allocations and partitions. Each returns the axes that it drew on."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -27,6 +28,7 @@ GAIN = "Information gain (nats)"
 MAIN, MUTED = "tab:blue", "0.7"
 #: More candidates than this are drawn as a curve with a band, or left without a tick each.
 MANY = 30
+UNLABELLED = r"(_child\d+|_container\d+|_nolegend_|None)$"
 
 
 def plot_gains(
@@ -202,7 +204,10 @@ def _name_ticks(ax: Axes, names: Sequence[str]) -> None:
 
 def _legend(ax: Axes) -> None:
     """A legend above the axes, where it can hide nothing."""
-    handles, labels = ax.get_legend_handles_labels()
+    # Left to itself, matplotlib drops every label that starts with an underscore.
+    drawn = [*ax.lines, *ax.collections, *ax.containers]
+    handles = [each for each in drawn if not re.match(UNLABELLED, str(each.get_label()))]
+    labels = [each.get_label() for each in handles]
     place = {"loc": "lower left", "bbox_to_anchor": (0, 1), "ncols": 3, "frameon": False}
     for text in ax.legend(handles, labels, **place).get_texts():  # type: ignore[call-overload]
         text.set_parse_math(False)

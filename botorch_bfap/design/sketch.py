@@ -26,10 +26,12 @@ class Sketch:
         # A dear score is that of a density: it needs many nodes, and varies little with the truth.
         truths, pairs = (256, 16) if lens is None or lens.is_cheap else (32, 128)
         pairs = max(pairs, dim + 4)
-        self.truth = root.mixture.draw(uniforms(truths, dim + 1, seed, Stream.DRAWS, rows))
-        self.factors = _fisher_factors(root, self.truth, rows, seed)  # R x d x K x p
-        noise = uniforms(truths, self.factors[0, 0].numel(), seed, Stream.OUTCOMES, rows)
-        self.noise = normal_scores(noise)[..., None]
+        # One Sobol sequence makes truths and noise: two scrambles of it would not be independent.
+        law = root.likelihood.traits(rows)
+        widths = [dim + 1, len(rows) * len(law.varying), len(rows) * law.noise_width]
+        u = uniforms(truths, sum(widths), seed, Stream.DRAWS, rows).split(widths, 1)
+        self.truth, self.noise = root.mixture.draw(u[0]), normal_scores(u[1])[..., None]
+        self.factors = _fisher_factors(root, self.truth, rows, u[2])  # R x d x K x p
         # Opposite pairs, whitened, have the mean and covariance of their posterior exactly.
         e = normal_scores(uniforms(truths * pairs, dim, seed, Stream.LOCAL, rows))
         e = e.reshape(truths, pairs, dim)
@@ -38,7 +40,9 @@ class Sketch:
         self.before = self._columns(rows.new_zeros(len(rows))).mean(0)
 
     @staticmethod
-    def of(root: Root, target: Target | None, rows: Tensor, budget: int, seed: int) -> "Sketch | None":
+    def of(
+        root: Root, target: Target | None, rows: Tensor, budget: int, seed: int
+    ) -> "Sketch | None":
         """A sketch, if the model has a Fisher information and the target has a score."""
         if root.is_finite or not root.likelihood.traits(rows).linearises:
             return None
@@ -79,13 +83,12 @@ class Sketch:
         return torch.cat([score, belief.mean(self.lens.controls)], -1)
 
 
-def _fisher_factors(root: Root, z: Tensor, rows: Tensor, seed: int) -> Tensor:
+def _fisher_factors(root: Root, z: Tensor, rows: Tensor, noise: Tensor) -> Tensor:
     """`R x d x K x p` factors G_k at R points, for a family with p parameters, by secants."""
     nudge = torch.finfo(z.dtype).eps ** 0.4
     points = z[:, None] + torch.nn.functional.pad(nudge * eye(root.dim, z), (0, 0, 1, 0))
     law = root.law(root.theta(points.flatten(0, 1)[None]), rows[None]).regrouped(len(z))
     centre, ones = law.map(lambda p: p[:, :1]), z.new_ones(len(z), len(rows))
-    noise = uniforms(len(z), len(rows) * law.noise_width, seed, Stream.POOL, z)
     terms = centre.linearise(centre.simulate(noise.reshape(len(z), 1, len(rows), -1), ones), ones)
     factors = [(p[:, 1:] - p[:, :1]) * info.sqrt() for p, (_, info) in zip(law.varying, terms)]
     return torch.stack(factors, -1) / nudge
