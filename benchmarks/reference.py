@@ -17,8 +17,9 @@ REPLICATES, RULES, LOCAL_NODES = 4, 128, 1024
 def truth(model: Regression, k: int, count: int, quick: bool) -> dict[str, Tensor]:
     """Both objectives for the first `count` batches of size k, and their standard errors."""
     name = f"reference-{model.name}-{k}-{count}{'-quick' * quick}"
-    if (found := load(name)) is None:
-        found = [gains(model, X, 128 if quick else 1024).tolist() for X in model.batches(k, count)]
+    found = load(name) or []
+    for X in model.batches(k, count)[len(found) :]:
+        found.append(gains(model, X, 128 if quick else 1024).tolist())
         save(name, found)
     names = [*OBJECTIVES, *(f"{objective} error" for objective in OBJECTIVES)]
     return dict(zip(names, torch.tensor(found, dtype=torch.float64).T))
