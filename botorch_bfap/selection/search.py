@@ -9,7 +9,7 @@ from torch import Tensor
 from botorch_bfap.selection.judges import Judge, positions
 
 #: Candidates that the fine judge scores at each step.
-LEADERS = 64
+LEADERS = 32
 #: Gains are estimates, so an earlier one bounds a later one only with this much to spare.
 BOUND_MARGIN = 1.02
 #: The share by which a swap must improve on the row that it replaces.

@@ -78,7 +78,7 @@ class TableJudge:
         if self._latest[0] != tuple(batch):
             self._latest = tuple(batch), self._posteriors(batch)
         if (weights := self._latest[1]) is not None:
-            gains = in_blocks(partial(self._gains, weights), candidates, 4 * self.nodes)
+            gains = in_blocks(partial(self._gains, weights), candidates, 2 * self.nodes)
             # The acquisition knows what to do where the likelihood is undefined.
             if gains.isfinite().all() and gains.max() >= TINY:
                 return gains
@@ -113,8 +113,10 @@ class TableJudge:
         if end > self._table.shape[1]:
             return self._entries(self.choices[candidates])
         if len(new):
-            self._entries(self.choices[new], self._table[:, start:end])
+            entries = self._entries(self.choices[new], self._table[:, start:end])
             self._slot[new], self._used = torch.arange(start, end, device="cpu"), end
+            if len(new) == len(candidates):
+                return entries
         slots = self._slot[candidates].to(self._table.device)
         return self._table[0].index_select(0, slots), self._table[1].index_select(0, slots)
 
