@@ -44,12 +44,13 @@ def _best_try(
 
     pilot = effort_for(allowed / 10, partial(run, X[:1], 1))
     tilt = min(TILTS, key=lambda t: rmse(run(X[-BATCHES:], t, pilot), true[-BATCHES:]))
-    effort = effort_for(allowed, partial(run, X[:1], tilt), pilot)
-    for _ in range(3):
+    effort = 1.15 * effort_for(allowed, partial(run, X[:1], tilt), pilot)
+    # A call's fixed cost makes the first guess too low, and no rival is to get less than its due.
+    for _ in range(12):
         value, seconds = timed(partial(run, X[:BATCHES], tilt, effort))
-        if (seconds := seconds / len(value)) >= 0.9 * allowed:
+        if (seconds := seconds / len(value)) >= allowed:
             break
-        effort *= 1.1 * allowed / seconds
+        effort *= 1.15 * allowed / seconds
     return rmse(value, true[:BATCHES]), seconds
 
 
