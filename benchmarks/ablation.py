@@ -2,12 +2,15 @@
 
 from dataclasses import replace
 from itertools import product
+from statistics import mean
 
 import torch
 from torch import Tensor
 
-from benchmarks.measure import Rows, distinct, figure, load, rmse, save, table, timed, where
-from benchmarks.models import CASES
+from benchmarks import reference
+from benchmarks.measure import Rows, distinct, figure, load, rmse, save, table, where
+from benchmarks.models import CASES, EMAX_NOISE, EMAX_PRIOR
+from benchmarks.regressions import regressions
 from botorch_bfap import ParametricModel, UnresolvedError, qBFAPInformationGain
 
 #: A model, the rows in a batch, and the subjects in a row.
@@ -18,8 +21,7 @@ PROBLEMS = {
     "sine wave, k=3": ("sine wave", 3, 1),
 }
 RULES = {"best first": True, "even": False}
-BUDGETS, SEEDS, BATCHES = (512, 2048, 8192), 4, 4
-REFERENCE_BUDGET = 2**16
+BUDGETS, SEEDS, BATCHES = (512, 2048, 8192), 2, 3
 
 
 def _estimate(
@@ -33,33 +35,37 @@ def _estimate(
     return torch.stack([one.value for one in each]), sum(one.work for one in each) / len(X)
 
 
-def _reference(name: str, model: ParametricModel, X: Tensor, count: int, quick: bool) -> Tensor:
-    """No closed form exists, so this is the estimator itself on a far larger budget."""
-    key = f"reference-ablation-{name}{'-quick' * quick}"
+def _truth(name: str, model: ParametricModel, X: Tensor, count: int, quick: bool) -> Tensor:
+    key, less = f"reference-ablation-{name}{'-quick' * quick}", 16 if quick else 1
+
+    def gain(batch: Tensor) -> float:
+        if name == "logistic":
+            return float(reference.gains(regressions()[name], batch, 2048 // less)[0])
+        if name == "Emax":
+            noise = EMAX_NOISE / count**0.5
+            return reference.emax(EMAX_PRIOR, batch[:, 0], noise, 1024 // less, 2**15 // less)
+        return reference.brute_force(model.spec, batch, 2**15 // less, 2**14 // less)
+
     if (found := load(key)) is None:
-        budget = 512 if quick else REFERENCE_BUDGET
-        found = _estimate(model, X, count, budget, SEEDS, True)[0].tolist()
-        save(key, found)
+        save(key, found := [gain(batch) for batch in X])
     return torch.tensor(found, dtype=torch.float64)
 
 
 def run(quick: bool) -> Rows:
     rows = []
-    for problem, (name, k, count) in list(PROBLEMS.items())[: 2 if quick else None]:
+    for problem, (name, k, count) in PROBLEMS.items():
         model, X = CASES[name].fit(), CASES[name].batches(1 if quick else BATCHES, k)
-        true, seeds = _reference(name, model, X, count, quick), range(1 if quick else SEEDS)
-        for (rule, best_first), budget in product(RULES.items(), (256,) if quick else BUDGETS):
+        true, seeds = _truth(name, model, X, count, quick), range(1 if quick else SEEDS)
+        for (rule, best_first), budget in product(RULES.items(), (128,) if quick else BUDGETS):
             row = {"problem": problem, "rule": rule, "budget": budget}
             try:
-                runs, seconds = timed(
-                    lambda: [_estimate(model, X, count, budget, s, best_first) for s in seeds]  # noqa: B023
+                values, work = zip(
+                    *(_estimate(model, X, count, budget, s, best_first) for s in seeds)
                 )
             except UnresolvedError:
                 rows.append(row | {"error": None})
                 continue
-            values, work = zip(*runs)
-            row |= {"error": rmse(torch.stack(values), true), "work": sum(work) / len(work)}
-            rows.append(row | {"warm": seconds / len(seeds) / len(X)})
+            rows.append(row | {"error": rmse(torch.stack(values), true), "work": mean(work)})
     return rows
 
 

@@ -40,10 +40,11 @@ def _uniform(count: int, seed: int) -> Tensor:
 
 def _emax(theta: Theta, X: Tensor) -> D.Distribution:
     placebo, effect, log_ed50 = theta["curve"]
-    return D.Normal(placebo + effect * X[:, 0] / (X[:, 0] + log_ed50.exp()), 0.5)
+    return D.Normal(placebo + effect * X[:, 0] / (X[:, 0] + log_ed50.exp()), EMAX_NOISE)
 
 
-_CURVE = D.Normal(torch.tensor([0.0, 2.0, math.log(20)]), torch.tensor([1.0, 1.5, 1.0]))
+EMAX_NOISE = 0.5
+EMAX_PRIOR = D.Normal(torch.tensor([0.0, 2.0, math.log(20)]), torch.tensor([1.0, 1.5, 1.0]))
 # A few readings of a sine wave leave several frequencies about equally likely.
 _WAVE = ModelSpec(
     {"frequency": D.Uniform(0.2, 4.0), "amplitude": D.LogNormal(0.0, 0.3)},
@@ -54,7 +55,7 @@ CASES = {
     "logistic": _study("logistic"),
     "linear": _study("linear"),
     "Emax": Case(
-        lambda: ParametricModel(ModelSpec({"curve": _CURVE}, _emax)),
+        lambda: ParametricModel(ModelSpec({"curve": EMAX_PRIOR}, _emax)),
         lambda n, seed: 100 * _uniform(n, seed) ** 3,
     ),
     "Student-t": _regression(lambda mean: D.StudentT(3.0, mean, 0.7)),
