@@ -67,4 +67,4 @@ class Plan:
     @property
     def pool_nodes(self) -> int:
         """Nodes for each of those regions."""
-        return max(16, 2 * self.dim + 2) * self._scaled(1, 0.4)
+        return max(12, 2 * self.dim + 2) * self._scaled(1, 0.4)

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from botorch_bfap.base.noise import normal_scores
 from botorch_bfap.base.numerics import (
@@ -18,9 +19,9 @@ from botorch_bfap.base.numerics import (
 from botorch_bfap.priors.chart import Theta
 from botorch_bfap.targets.target import Belief, Lens
 
-BINS, SPAN = 161, 5.0
-BANDWIDTHS = (0.5, 0.3, 0.17, 0.08)
-OWN, SOFT = 0.5, 0.01
+BINS, SPAN = 101, 5.0
+STEP = 2 * SPAN / (BINS - 1)
+BANDWIDTHS = (0.5, 0.3, 0.16, 0.08)
 
 
 def label_lens(
@@ -104,56 +105,82 @@ def _entropies(belief: Belief, together: bool) -> Tensor:
     Together, they are the entropies of successive residuals, and sum to the joint entropy.
     """
     mean = belief.mean()
-    width = mean.shape[-1]
-    centred = [
-        (w, v[:, None] - mean.reshape(*w.shape[:2], 1, width)) for w, v in belief.parts
-    ]  # G x S x n, and G x S x n x F
+    regions, width = mean.shape
     if together and width > 1:
-        covariance = sum(((c * w[..., None]).mT @ c).flatten(0, 1) for w, c in centred)
-        factor = cholesky(covariance)  # type: ignore[arg-type]
-        whiten, log_scale = invert_lower(factor).mT, factor.diagonal(dim1=1, dim2=2).log()
-        standard = [(w, c @ whiten.unflatten(0, w.shape[:2])) for w, c in centred]
-    else:
-        variance = sum((w[..., None, :] @ c.square()).flatten(0, 2) for w, c in centred)
-        log_scale = safe_log(variance + 1e-30) / 2  # type: ignore[arg-type]
-        shrink = (-log_scale).exp()
-        standard = [(w, c * shrink.reshape(*w.shape[:2], 1, width)) for w, c in centred]
-    return log_scale - _negentropy(standard, len(mean), width)
+        parts = [
+            (w.flatten(0, 1), (v[:, None] - mean.reshape(*w.shape[:2], 1, width)).flatten(0, 1))
+            for w, v in belief.parts
+        ]
+        factor = cholesky(torch.stack([(c * w[..., None]).mT @ c for w, c in parts]).sum(0))
+        whiten, scale = invert_lower(factor).mT, factor.diagonal(dim1=1, dim2=2)
+        tables = [_scattered(w, c @ whiten) for w, c in parts]
+        return scale.log() - _negentropy(*torch.stack(tables).sum(0))
+    variance = mean.new_full((), 1e-24)
+    for w, v in belief.parts:
+        # About each group's own centre, so that a narrow region's variance does not cancel.
+        centre = mean.reshape(*w.shape[:2], width)
+        offset, c = centre - centre[:, :1], v - centre[:, :1]
+        spread = w @ (c * c) - offset * (2 * w @ c - offset * w.sum(-1, keepdim=True))
+        variance = variance + spread.flatten(0, 1).clamp_min(0)
+    scale = variance.sqrt()
+    tables = [
+        _swept(w[0], v[0], mean, scale)
+        if len(w) < regions
+        else _scattered(w[:, 0], (v - mean[:, None]) / scale[:, None])
+        for w, v in belief.parts
+    ]
+    return scale.log() - _negentropy(*torch.stack(tables).sum(0))
 
 
-def _negentropy(standard: list[tuple[Tensor, Tensor]], regions: int, width: int) -> Tensor:
-    """How far kernel densities beat N(0, 1) on standardised values, at the best bandwidth.
+def _scattered(weights: Tensor, t: Tensor) -> Tensor:
+    """Bin `P x n` weights and their squares linearly by `P x n x F` values: `2 x P x F x BINS`."""
+    position = ((t.mT + SPAN) / STEP).clamp(0, BINS - 1)
+    low = position.detach().long().clamp_max(BINS - 2)
+    both = torch.stack([weights, weights * weights])[:, :, None]
+    upper, low = both * (position - low), low.expand(2, -1, -1, -1)
+    table = t.new_zeros(*low.shape[:-1], BINS)
+    return table.scatter_add(-1, low, both - upper).scatter_add(-1, low + 1, upper)
 
-    Each node's own kernel is partly left out, which cancels the noise of few nodes.
+
+def _swept(weights: Tensor, values: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
+    """The same for `n x F` values that all regions share, by running sums in sorted order."""
+    edges = mean[..., None] + scale[..., None] * (STEP * arange(BINS, mean) - SPAN)
+    tables = []
+    for column, own, width in zip(values.T, edges.unbind(1), STEP * scale.T):
+        ordered, order = column.sort()
+        below = torch.searchsorted(ordered.detach(), own.detach().contiguous())
+        sorted_weights, each = pad(weights.index_select(1, order), (1, 0)), []
+        for w in (sorted_weights, sorted_weights * sorted_weights):
+            mass, moment = w.cumsum(-1), (w * pad(ordered, (1, 0))).cumsum(-1)
+            # The second differences of the integrated distribution function are the bins.
+            area = own * mass.gather(1, below) - moment.gather(1, below)
+            levels = area.diff(dim=-1) / width[:, None]
+            each.append(torch.cat([levels, mass[:, -1:]], -1) - pad(levels, (1, 0)))
+        tables.append(torch.stack(each))
+    return torch.stack(tables, 2).clamp_min(0)
+
+
+def _negentropy(mass: Tensor, squares: Tensor) -> Tensor:
+    """How far kernel densities beat N(0, 1) on standardised bins, at the best bandwidth.
+
+    Half of each node's own kernel is left out, which cancels the noise of having few nodes.
     """
-    like = standard[0][1]
-    mass, own = like.new_zeros(2, regions, BINS, width)
-    for weights, t in standard:
-        position = (t.flatten(0, 1) * ((BINS - 1) / (2 * SPAN)) + (BINS - 1) / 2).clamp(0, BINS - 1)
-        low = position.detach().long().clamp_max(BINS - 2)
-        w = weights.flatten(0, 1)[..., None]
-        upper = w * (position - low)
-        lower = w - upper
-        mass = mass.scatter_add(1, low, lower).scatter_add(1, low + 1, upper)
-        own = own.scatter_add(1, low, lower * w).scatter_add(1, low + 1, upper * w)
-    mass, own = mass.mT, own.mT
-    kernels, normal = (table.to(like) for table in _kernels())
-    typical = own / (mass + 1e-12)
-    density = mass[None] @ kernels[:, None]
-    density = density - OWN * typical * kernels.diagonal(dim1=1, dim2=2)[:, None, None]
-    floor = own.sum(-1, keepdim=True) * 0.5
-    ratio = (density.clamp_min(0) / normal + floor) / (1 + floor)
-    gains = (mass * ratio.log()).sum(-1)
-    gains = torch.cat([torch.zeros_like(gains[:1]), gains])
-    return (gains * (gains / SOFT).softmax(0)).sum(0)
+    kernels, peaks, normal = (table.to(mass) for table in _kernels())
+    density = (mass @ kernels).unflatten(-1, peaks.shape)
+    density = density - (squares / (mass + 1e-9))[..., None, :] * (peaks / 2)
+    floor = squares.sum(-1)[..., None, None] / 2
+    ratio = torch.addcmul(floor, density.clamp_min(0), 1 / normal)
+    gains = (ratio.log() @ mass[..., None] - floor.log1p())[..., 0]
+    gains = pad(gains, (1, 0))
+    return (gains * (gains / 0.01).softmax(-1)).sum(-1)
 
 
 @lru_cache
-def _kernels() -> tuple[Tensor, Tensor]:
-    """`H x BINS x BINS` kernels that leave N(0, 1) as it is, and its density on the bins."""
+def _kernels() -> tuple[Tensor, Tensor, Tensor]:
+    """`BINS x (H BINS)` kernels that leave N(0, 1) as it is, their diagonals, and its density."""
     with torch.inference_mode(False):
         t = torch.linspace(-SPAN, SPAN, BINS, dtype=torch.float64, device="cpu")
-        h = t.new_tensor(BANDWIDTHS)[:, None, None]
-        distance = (t - t[:, None] * (1 - h * h).sqrt()) / h
+        h = t.new_tensor(BANDWIDTHS)[:, None]
+        distance = (t - t[:, None, None] * (1 - h * h).sqrt()) / h
         kernels = (-(distance.square() + LOG_2PI) / 2).clamp_min(-60).exp() / h
-        return kernels, (-(t * t + LOG_2PI) / 2).exp()
+        return kernels.flatten(1), kernels.diagonal(dim1=0, dim2=2), (-(t * t + LOG_2PI) / 2).exp()
