@@ -81,6 +81,16 @@ class Density:
     def __call__(self, z: Tensor) -> Tensor:
         return self.evaluate(z.reshape(-1, z.shape[-1]))[1].reshape(z.shape[:-1])
 
+    def refuse_undefined(self, z: Tensor) -> None:
+        """Raise if the likelihood is NaN for more than a sliver of these draws from the prior."""
+        if self.data is not None:
+            law = self.law(self.chart.decode(z[: max(64, block_size(z, self.rows))])[0])
+            undefined = torch.stack(
+                [p[0].isnan().reshape(p.shape[1], -1).any(-1) for p in law.parameters]
+            )
+            if (share := float(undefined.any(0).double().mean())) > 0.002:
+                raise undefined_error(share)
+
     def refuse_impossible(self, z: Tensor) -> None:
         """Raise if the data have probability zero even at the best point found."""
         if self.data is None:
@@ -100,3 +110,11 @@ class Density:
                 f"{self.data.X[row].tolist()} has probability zero at the best theta found. "
                 "Check the data and the likelihood's support, or widen the prior."
             )
+
+
+def undefined_error(share: float) -> ValueError:
+    return ValueError(
+        f"prior or likelihood is NaN on the observed data for about {share:.1%} of plausible "
+        "parameter values. Look for a negative scale or rate, a probability outside [0, 1] or a "
+        "fractional total_count, and give each parameter a prior with the right support."
+    )

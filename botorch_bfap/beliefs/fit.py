@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from botorch_bfap.base.errors import refuse_rounded
 from botorch_bfap.base.mixture import Mixture
 from botorch_bfap.base.noise import Stream, uniforms
 from botorch_bfap.base.numerics import (
@@ -46,13 +47,16 @@ def fit_density(density: Density) -> Fit:
         return Fit(prior, 0.0, 1.0, is_exact=True)
     count = 256 if density.rows >= MANY_ROWS else FIT_NODES
     z, log_ratio, height = _weigh(density, prior, count, 0)
+    density.refuse_undefined(z)
     mixture = prior.refitted(z, log_ratio.softmax(0))
     if _efficiency(log_ratio) * count < 200 * chart.states:
         mixture = laplace_mixture(density, _starts(density, prior, z, height))
     peak = log_weight(density(mixture.mean)).argmax()
     best = height.argmax()
     higher = log_weight(density(mixture.mean[peak])) >= height[best]
-    density.refuse_impossible(mixture.mean[peak] if higher else z[best])
+    summit = mixture.mean[peak] if higher else z[best]
+    density.refuse_impossible(summit)
+    refuse_rounded(density(summit))
     if density.rows >= MANY_ROWS and (gaussian := _as_gaussian(density, mixture)):
         return gaussian
     return _adapt(density, mixture)
@@ -94,18 +98,29 @@ def _efficiency(log_ratio: Tensor) -> float:
     return float(1 / log_ratio.softmax(0).square().sum()) / len(log_ratio)
 
 
+def _tempered(log_ratio: Tensor, effective: int) -> Tensor:
+    """Weights, flattened until enough of them count for moments. A refit then goes part way."""
+    for halvings in range(24):
+        weights = (log_ratio / 1.5**halvings).softmax(0)
+        if weights.square().sum() * effective < 1:
+            break
+    return weights
+
+
 def _adapt(density: Density, mixture: Mixture) -> Fit:
     """Refit on fresh nodes, and double the components when refitting alone stops helping."""
     dim = density.chart.dim
     best, previous, stalls = Fit(mixture, 0.0, -1.0), 0.0, 0
-    for attempt in range(1, 20):
+    for attempt in range(1, 30):
         count = FIT_NODES * (4 if (attempt > 3 and best.efficiency < GOOD / 2) or dim > 12 else 1)
         z, log_ratio, _ = _weigh(density, mixture, count, attempt)
-        efficiency, weights = _efficiency(log_ratio), log_ratio.softmax(0)
+        efficiency, weights = _efficiency(log_ratio), _tempered(log_ratio, 20 * (dim + 2))
         stalls = 0 if efficiency > 1.1 * best.efficiency else stalls + 1
         if efficiency > best.efficiency:
             best = Fit(mixture, float(log_ratio.logsumexp(0)) - math.log(count), efficiency)
-        if efficiency > (GOOD if attempt > 1 else 0.75) or stalls > 3:
+        if efficiency > (GOOD if attempt > 1 else 0.75) or stalls > (
+            3 if best.efficiency > 0.05 else 8
+        ):
             break
         mixture = mixture.refitted(z, weights, 3)
         affordable = min(MAX_COMPONENTS, efficiency * count / (2 * (dim + 1) * (dim + 2)))

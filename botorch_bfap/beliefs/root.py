@@ -24,7 +24,7 @@ from botorch_bfap.base.numerics import (
     squared_length,
     tilt,
 )
-from botorch_bfap.beliefs.density import Data, Density
+from botorch_bfap.beliefs.density import Data, Density, undefined_error
 from botorch_bfap.beliefs.fit import GOOD, Fit, fit_density
 from botorch_bfap.outcomes.law import Law
 from botorch_bfap.outcomes.likelihood import Likelihood
@@ -63,7 +63,8 @@ class Nodes:
     def terms(self) -> Tensor:
         """Rows of 1, the log of nodes per volume, and `quadratic_terms`."""
         frequency = self.log_proposal[:, None] + math.log(len(self))
-        return torch.cat([torch.ones_like(frequency), frequency, quadratic_terms(self.z)], 1).T
+        with torch.inference_mode(False):
+            return torch.cat([torch.ones_like(frequency), frequency, quadratic_terms(self.z)], 1).T
 
 
 class Root:
@@ -85,6 +86,8 @@ class Root:
             whiten @ fit.mixture.factor,
         )
         self.proposal = self.mixture.widened()
+        # Computed now, since tensors cached under inference mode would break later gradients.
+        _ = self.mixture.precision, self.proposal.whiten
         self._cache: dict[tuple[Any, ...], Nodes] = {}
 
     def theta(self, z: Tensor) -> Theta:
@@ -256,11 +259,7 @@ def _is_better(fit: Fit, rival: Fit) -> bool:
 def _refuse_undefined(undefined: Tensor, log_weights: Tensor) -> None:
     share = float(log_weight(log_weights).softmax(0)[undefined].sum())
     if share > 100 * NEGLIGIBLE:
-        raise ValueError(
-            f"prior or likelihood is NaN on the observed data for about {share:.1%} of plausible "
-            "parameter values. Look for a negative scale or rate, or a probability outside "
-            "[0, 1], and give such parameters a prior with the right support."
-        )
+        raise undefined_error(share)
 
 
 def _unfitted(efficiency: float) -> UnresolvedError:

@@ -107,12 +107,17 @@ class Estimate:
     def _grown(self, budget: int) -> "Estimate":
         tolerance, held, latest, kept = self._tolerance, self.budget, self._tally, self._tally
         everyone = torch.arange(len(kept.value), device=kept.value.device)
-        while held < budget and kept.audit:
+        goal, is_spent = tolerance, held >= budget and not (tolerance and latest.resume)
+        while kept.audit and not is_spent:
             done = (kept.audit.error <= (tolerance or -1.0)).to(kept.value)
             if done.all():
                 break
+            # The error has parts that a goal for splitting does not see, so the goal tightens,
+            # and a last round spends whatever the budget still holds.
             larger = budget if tolerance is None else min(budget, 2 * held)
-            latest, held = self._question.continued(latest, held, larger, tolerance), larger
+            goal = goal and (1e-12 if larger == held else 0.75 * goal)
+            is_spent = larger == held or (larger == budget and not (goal and latest.resume))
+            latest, held = self._question.continued(latest, held, larger, goal), larger
             # A batch keeps the answer at which it would have stopped alone.
             mixed = [(everyone, done, kept), (everyone, 1 - done, latest)]
             kept = (

@@ -103,9 +103,9 @@ class Pool:
             if rough and (tiny := found[0] < TINY).any():
                 found[:, tiny] = self._in_blocks(self._binary, X[tiny], groups * size)
             return found
-        cost = groups * grid_size(self.beliefs, 1) * (size + regions)
+        cost = groups * grid_size(law, self.beliefs) * (size + regions)
         if self._values is not None:
-            levels = 2 if type(law) is BernoulliLaw else grid_size(self.beliefs, 1)
+            levels = 2 if type(law) is BernoulliLaw else grid_size(law, self.beliefs)
             cost = groups * levels * regions * (size + self._values.shape[-1])
         if self._values is not None or not isinstance(law, NormalLaw) or root.is_finite:
             return self._in_blocks(self._by_levels, X, cost)
@@ -148,7 +148,9 @@ class Pool:
             after, before = self._scores(step, mass)
             gains = (mass * after).sum(0) / mass.sum(0) - before
         gain = self.beliefs.mass.flatten().to(gains) @ gains.flatten(0, 1)
-        return torch.stack([gain, *step.doubt(mass)])
+        missed, trust = step.doubt(mass)
+        # What the levels miss lies in the tails, where an outcome tells most.
+        return torch.stack([gain, 10 * missed, trust])
 
     def _scores(self, step: Step, mass: Tensor) -> tuple[Tensor, Tensor]:
         """The score after each level, as `J x G x S x C`, and before, as `G x S x C`."""

@@ -35,14 +35,18 @@ class Scorer:
     def __init__(self, root: Root, lens: Lens | None, plan: Plan) -> None:
         self.root, self.lens, self.plan = root, lens, plan
         self._before: dict[int, tuple[Nodes, _Before]] = {}
-        self._pairs = torch.triu_indices(root.dim, root.dim, device=root.like.device)
-        # A regression needs several regions for each control, so it takes the likeliest first.
-        most = plan.coarse // 4
-        self._linear = not root.is_finite and 2 * root.dim <= most
-        self._quadratic = self._linear and root.dim + self._pairs.shape[1] < most - 3
-        self._waves = self._quadratic and 10 * root.dim < most
-        found = self.before(root.shared(plan.shared, plan.seed)).controls.shape[1]
-        self.controls = min(found, max(0, most - 1))
+        # A regression needs several regions for each control. In many dimensions it takes the
+        # first coordinates, which is where hyperparameters lie.
+        most, dim = plan.coarse // 4, 0 if root.is_finite else root.dim
+        self._linear = dim if 3 * dim <= most else most // 4
+        self._quadratic = min(dim, int((2 * max(0, most - 5 - self._linear) + 0.25) ** 0.5 - 0.5))
+        self._waves = dim if 10 * dim < most else min(1, len(root.density.chart.parents), dim // 6)
+        pairs = torch.triu_indices(self._quadratic, self._quadratic, device=root.like.device)
+        self._pairs = tuple(pairs[:, 1:] if self._quadratic == dim else pairs)
+        before = self.before(root.shared(plan.shared, plan.seed))
+        self.controls = min(before.controls.shape[1], max(0, most - 1))
+        #: How many numbers the target reads from each node.
+        self.width = before.values.shape[1]
 
     def goal(self, value: Tensor) -> Tensor:
         """The standard error to aim for. Small gains get a relative one, so that they rank."""
@@ -62,13 +66,11 @@ class Scorer:
             parts.insert(0, weights @ self.lens.controls(values))
         if not self.root.is_finite:
             parts.append(weights @ squared_length(z)[..., None])
-        if self._linear:
-            parts.append(weights @ z)
-        if self._quadratic:
-            second = (z * weights.mT).mT @ z
-            parts.append(second[:, None, self._pairs[0, 1:], self._pairs[1, 1:]])
+        first = z[..., : self._quadratic]
+        parts.append(weights @ z[..., : self._linear])
+        parts.append(((first * weights.mT).mT @ first)[:, None, *self._pairs])
         if self._waves:
-            angles = torch.cat([z, 2 * z], -1)
+            angles = torch.cat([z[..., : self._waves], 2 * z[..., : self._waves]], -1)
             parts.append(weights @ torch.cat([angles.sin(), angles.cos()], -1))
         return torch.cat(parts, -1)[:, 0]
 

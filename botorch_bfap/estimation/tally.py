@@ -63,8 +63,8 @@ Term = tuple[Tensor, Tensor | float, Tally]
 def fold_errors(value: Tensor, folds: Tensor) -> tuple[Tensor, Tensor]:
     """Noise and bias at the 95% level, from `B x FOLDS` values on a part of the nodes each."""
     mean = folds.mean(-1)
-    noise = (folds - mean[:, None]) * (2.5 / (FOLDS * (FOLDS - 1)) ** 0.5)
-    return noise, (mean - value).abs() / 2
+    noise = (folds - mean[..., None]) * (2.5 / (FOLDS * (FOLDS - 1)) ** 0.5)
+    return noise, (mean - value).abs() / 3
 
 
 def combine(size: int, terms: Sequence[Term]) -> Tally:

@@ -56,7 +56,8 @@ class Whole:
         if len(many):
             shared = len(self.root.shared(self.plan.shared, self.plan.seed))
             # Tables are passed over few times, so large blocks that spread the overhead win.
-            cost = self.plan.coarse * (2 * shared + self.plan.local * (rows + self.plan.dim)) // 4
+            local = self.plan.local * (self.plan.dim + 4 * self.scorer.width)
+            cost = self.plan.coarse * (2 * shared + local + (self.plan.dim + 2) * rows) // 4
             for index in many.split(block_size(outcomes, cost)):
                 splitting = self.coarse(batch[index], spent[index])
                 terms.append((index, rest[index], self.refined(splitting)))
@@ -98,16 +99,24 @@ class Whole:
         if not self.audit:
             return Tally(value)
         with torch.no_grad():
-            folds = (average.weights[..., None] * regions.scores[..., -FOLDS:]).nan_to_num().sum(1)
-            noise, bias = fold_errors(value, folds)
+            each = (average.weights[..., None] * regions.scores[..., -FOLDS:]).nan_to_num()
+            noise, bias = fold_errors(value, each.sum(1))
+            # Noise that each region has on its own is in the spread below. Keep what they share.
+            own = fold_errors(value, each.transpose(0, 1))[0].square().sum((0, 2))
+            noise = (
+                noise * (1 - own / (noise.square().sum(-1) + 1e-60)).clamp_min(0.2).sqrt()[:, None]
+            )
             spread = value.new_zeros(len(value), int(regions.point.max()) + 1)
             spread.scatter_add_(1, regions.point, average.noise)
             # Few regions show little of their spread.
             few = 1 / average.mass.square().sum(-1)
             spread = spread * (1.8 + 12 / few)[:, None]
             bias = bias + self.slack(value) + value.abs() * 4 / (3 + few**3)
+            # What rare outcomes hold of the gain, they also hold of the first control.
+            unseen = (average.mass[..., None] * regions.scores[..., 1:2]).nan_to_num().sum((1, 2))
+            bias = bias + 3 * average.gap * unseen.abs()
             if self.scorer.lens is None:
-                bias = bias + missed
+                bias = bias + missed * (1 + 30 * missed)
         gain = regions.scores[..., 0].detach()
         partition = partial(self._partition, splitting.batch, average.mass, gain, regions.records)
         audit = Audit(torch.cat([noise, spread], 1), bias, splitting.work, partition)
@@ -135,7 +144,7 @@ class Whole:
                 "The gain is not finite: an outcome or a target overflows somewhere in the prior. "
                 "Use a less vague prior, or rescale X."
             )
-        if (coarseness.max() > 0.2 or missed.max() > 0.1) and self.plan.coarse >= 16:
+        if (coarseness.max() > 0.2 or missed.max() > 0.08) and self.plan.coarse >= 16:
             raise UnresolvedError(
                 "The posteriors after this batch are too narrow or irregular to integrate: they "
                 f"keep about {1 / float(coarseness.max()):.0f} effective nodes and miss "

@@ -69,20 +69,21 @@ class NormalLaw(Law):
         loc, log_scale = self.parameters
         average, squares = records.unbind(-1)
         n = counts[:, None]
-        # Centring keeps the expanded square exact for outcomes in raw units.
-        centre = average if average.shape[1] == 1 else average.detach().median(1, True).values
-        y, offset = average - centre, loc - centre
+        y, offset, precision = average, loc, compact(self.precision).detach()
+        if (n * y * y).detach().sum(-1).max() * precision.max() * torch.finfo(y.dtype).eps > 1e-9:
+            # Centring keeps the expanded square exact for outcomes in raw units.
+            centre = y if y.shape[1] == 1 else y[:, :15].detach().median(1, True).values
+            y, offset = y - centre, loc - centre
         spread = squares + n * y * y
         if log_scale.stride(-1) == 0:
             total = spread.sum(-1, keepdim=True) + n @ (offset * offset).mT
-            if y.shape[1] > 1:
-                total = torch.baddbmm(total, n * y, offset.mT, alpha=-2)
+            total = total.baddbmm_(n * y, offset.mT, alpha=-2)
             constant = -n.sum(-1, keepdim=True) * log_scale[:, None, :, 0]
             return torch.addcmul(constant, total, self.precision[:, None, :, 0], value=-0.5)
         pull = offset * self.precision
         total = -(n @ torch.addcmul(log_scale, pull, offset, value=0.5).mT)
         total = torch.baddbmm(total, spread, self.precision.mT, alpha=-0.5)
-        return total if y.shape[1] == 1 else total.baddbmm_(n * y, pull.mT)
+        return total.baddbmm_(n * y, pull.mT)
 
     def linearise(self, records: Tensor, counts: Tensor) -> list[tuple[Tensor, Tensor]]:
         n, residual = counts[:, None], records[..., 0] - self.parameters[0]
@@ -222,6 +223,7 @@ class BetaLaw(ExponentialLaw):
 
     record_width = 2
     noise_width = 16
+    tail = 0.6
     link = SigmoidTransform()
 
     @staticmethod

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from botorch_bfap.base.numerics import arange, log_weight
+from botorch_bfap.base.numerics import arange, block_size, log_weight
 from botorch_bfap.beliefs.root import NEGLIGIBLE, Nodes, Root
 from botorch_bfap.outcomes.law import Law
 from botorch_bfap.priors.chart import Theta
@@ -126,4 +126,15 @@ class Outcomes:
 
     def log_likelihood(self, theta: Theta) -> Tensor:
         """Of each region's outcome at its own nodes: `P x n`."""
-        return log_likelihood(*self.law(theta), *self.flat)[:, 0]
+        batches, regions, rows = self.records.shape[:3]
+        size = block_size(self.records, 2 * regions * rows * next(iter(theta.values())).shape[1])
+        if size >= batches:
+            return log_likelihood(*self.law(theta), *self.flat)[:, 0]
+        parts = []
+        for start in range(0, batches, size):
+            own = {k: v[start * regions : (start + size) * regions] for k, v in theta.items()}
+            block = slice(start, start + size)
+            parts.append(
+                Outcomes(self.root, self.batch[block], self.records[block]).log_likelihood(own)
+            )
+        return torch.cat(parts)

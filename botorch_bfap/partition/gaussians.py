@@ -13,6 +13,7 @@ from botorch_bfap.base.numerics import (
     LOG_2PI,
     arange,
     cholesky,
+    compact,
     eye,
     invert_lower,
     log_diagonal,
@@ -189,8 +190,12 @@ def _by_fisher(outcomes: Outcomes, z: Tensor) -> tuple[Tensor, Tensor]:
     terms = law.map(lambda p: p[:, :1]).linearise(*outcomes.flat)
     slope = curvature = z.new_zeros(())
     for parameter, (score, information) in zip(law.varying, terms):
+        # A parameter that all rows share, such as a noise level, is handled once.
+        rows, parameter = parameter.shape[-1], compact(parameter, -1)
+        if parameter.shape[-1] < rows:
+            score, information = score.sum(-1, True), information.sum(-1, True)
         jacobian = parameter[:, 1:] - parameter[:, :1]
-        slope = slope + (jacobian * score).sum(-1, keepdim=True)
+        slope = slope + jacobian @ score.mT
         curvature = curvature + (jacobian * information) @ jacobian.mT
     return slope / nudge, curvature / nudge**2
 

@@ -3,14 +3,17 @@
 import torch
 from torch import Tensor
 
-from botorch_bfap.partition.gaussians import height
+from botorch_bfap.partition.gaussians import climb, height
 from botorch_bfap.partition.pooling import Pool
+
+#: A mode is looked for among this many of the highest shared nodes.
+LEADERS = 24
 
 
 def suspects(pool: Pool) -> tuple[Tensor, Tensor]:
     """`P x N` scores of the shared nodes, and whether each region's best is a suspect.
 
-    A suspect fits the outcome about as well as any node, though the Gaussians say it should not.
+    A suspect is among the highest nodes, though the Gaussians say that it should be far lower.
     """
     assert pool.rarity is not None
     first, shared, like = pool.components[0], pool.shared, pool.rarity
@@ -21,7 +24,8 @@ def suspects(pool: Pool) -> tuple[Tensor, Tensor]:
     margin = torch.add(level, like, alpha=share).sub_(share * shared.terms[1].to(like))
     margin = margin.add_((share * first.peak - 3).to(like)).clamp_max_(0)
     scores = torch.add(level, margin, alpha=1e6, out=margin)
-    return scores, scores.amax(-1) > 6 * level.amax(-1).clamp_max(0) - 4
+    higher = level.sub_(scores.amax(-1, keepdim=True)).sign_().clamp_min_(0).sum(-1)
+    return scores, higher < LEADERS
 
 
 def lies_beyond_valley(pool: Pool, rows: Tensor, start: Tensor) -> Tensor:
@@ -30,6 +34,22 @@ def lies_beyond_valley(pool: Pool, rows: Tensor, start: Tensor) -> Tensor:
     nearest = torch.stack([each.distance(start[:, None])[:, 0] for each in gaussians]).argmin(0)
     own = torch.arange(len(rows), device=rows.device)
     mode = torch.stack([each.mean for each in gaussians])[nearest, own]
-    way = start.new_tensor([0.0, 0.15, 0.3, 0.5, 0.7])[:, None]
+    way = start.new_tensor([0.0, 0.15, 0.3, 0.5, 0.7, 1.0])[:, None]
     along = height(pool.outcomes.take(rows), torch.lerp(start[:, None], mode[:, None], way))
-    return (along.cummax(-1).values - along).amax(-1) > 1
+    rim = along.cummax(-1).values.minimum(along.flip(-1).cummax(-1).values.flip(-1))
+    return (rim - along).amax(-1) > 1
+
+
+@torch.no_grad()
+def is_other_branch(pool: Pool, rows: Tensor, start: Tensor, axes: Tensor) -> Tensor:
+    """Whether each start leads to a crest that the first ridge, followed along `axes`, misses."""
+    mean = pool.components[0].gaussians.mean[rows]
+    across = axes @ axes.mT
+    on_ridge = start + (across @ (mean - start)[..., None])[..., 0]
+    both = torch.stack([start, on_ridge], 1).flatten(0, 1)
+    outcomes = pool.outcomes.take(rows, 2)
+    crests = climb(outcomes, both, 6, axes=axes.repeat_interleave(2, 0), search=True)
+    gap = (crests.mean[::2] - crests.mean[1::2])[:, None] @ axes @ crests.factor[::2]
+    level = height(outcomes, crests.mean[:, None])[::2, 0]
+    summit = pool.weighed[0].log_evidence[rows] + pool.components[0].gaussians.log_peak[rows, 0]
+    return (gap.square().sum((1, 2)) > 16) & (level > summit - 3)

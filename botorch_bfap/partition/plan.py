@@ -45,9 +45,13 @@ class Plan:
         return max(256, self._scaled(2048, 0.75))
 
     @property
+    def effective(self) -> int:
+        """Local nodes in few dimensions, against which a region's effective nodes are judged."""
+        return 32 * self._scaled(1, 0.2) * self.detail
+
+    @property
     def local(self) -> int:
-        usual = max(32, 4 * math.ceil(1.25 * self.dim))
-        return usual * self._scaled(1, 0.2) * self.detail
+        return self.effective * max(8, math.ceil(1.25 * self.dim)) // 8
 
     def block(self, rows: int) -> int:
         """Regions of one batch to survey at once, so that memory stays bounded."""

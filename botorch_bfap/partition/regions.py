@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from botorch_bfap.base.errors import refuse_rounded
 from botorch_bfap.base.noise import Stream, uniforms
 from botorch_bfap.beliefs.root import Nodes, Root
 from botorch_bfap.partition.batch import Batch, Outcomes, log_likelihood
@@ -64,6 +65,7 @@ class Surveyor:
         records, weight = records if is_smooth else records.detach(), weight * wanted
         table = log_likelihood(*batch.law(root, shared), records, batch.counts)
         plain = reweight(table, shared.weights, rough=plan.rough and not root.is_finite)
+        refuse_rounded(plain.log_evidence)
         pool = Pool(
             Outcomes(root, batch, records),
             shared,

@@ -10,45 +10,63 @@ import math
 import torch
 from torch import Tensor
 
-from botorch_bfap.base.numerics import log_diagonal, moments
+from botorch_bfap.base.numerics import arange, in_blocks, log_diagonal, moments
+from botorch_bfap.beliefs.root import Root
 from botorch_bfap.partition.batch import Outcomes
 from botorch_bfap.partition.gaussians import Gaussians, climb, widening
 from botorch_bfap.partition.posteriors import LocalNodes, Posteriors
 
-#: A direction is stiff when its precision is this many times the root's.
+#: A direction with this many times the root's precision is stiff, whatever the others have.
 STIFF = 30.0
 
 
-def is_thin(gaussians: Gaussians) -> Tensor:
-    sizes = torch.linalg.eigvalsh(gaussians.precision.detach())
-    return (sizes[:, -1] > 5 * STIFF) & (sizes[:, 0] < STIFF) & (sizes[:, -1] > 50 * sizes[:, 0])
+def principal_axes(gaussians: Gaussians) -> tuple[Tensor, Tensor]:
+    """`P x d x d` axes, and which are stiff. None is, unless some are measured far better."""
+    sizes, axes = torch.linalg.eigh(gaussians.precision.detach())
+    low, high = sizes[:, :1], sizes[:, -1:]
+    is_thin = (low < STIFF) & (high > 4 * low)
+    return axes, ((sizes > (low * high).sqrt().clamp_max(STIFF)) & is_thin).to(sizes)
+
+
+def hierarchy_axes(root: Root, gaussians: Gaussians) -> tuple[Tensor, Tensor]:
+    """The same, with a prior's hyperparameters open. Given them, the rest is nearly Gaussian."""
+    parents, regions = root.density.chart.parents, len(gaussians.mean)
+    axes = torch.linalg.qr(root.scale[parents].T, mode="complete")[0]
+    stiff = (arange(root.dim, axes) >= len(parents)) & bool(parents)
+    return axes.expand(regions, -1, -1), stiff.to(axes).expand(regions, -1)
 
 
 def follow(
-    outcomes: Outcomes, gaussians: Gaussians, source: Tensor, e: Tensor, weights: Tensor
+    outcomes: Outcomes,
+    gaussians: Gaussians,
+    source: Tensor,
+    frame: tuple[Tensor, Tensor],
+    steps: int,
+    e: Tensor,
+    weights: Tensor,
 ) -> tuple[Posteriors, Tensor]:
     """Return posteriors on the nodes of a rule, and the weight of each source among them.
 
-    The first half of the rule scouts how far the ridge runs.
+    Halves of the rule first scout how far the ridge runs.
     """
-    sizes, axes = torch.linalg.eigh(gaussians.precision.detach())
-    stiff = (sizes > STIFF).to(sizes)
+    axes, stiff = frame
     open_pairs = (1 - stiff)[:, :, None] * (1 - stiff)[:, None]
     centre = (gaussians.mean[:, None] @ axes)[:, 0]
     guess = axes.mT @ gaussians.covariance @ axes
     half = e.shape[1] // 2
 
-    def place(mean: Tensor, covariance: Tensor, rule: tuple[Tensor, Tensor]) -> tuple:
+    def place(mean: Tensor, covariance: Tensor, rule: tuple[Tensor, Tensor], steps: int) -> tuple:
         marginal = Gaussians.from_covariance(mean, covariance * open_pairs + stiff.diag_embed())
-        return _spread(outcomes, axes, stiff, marginal, source, *rule)
+        return _spread(outcomes, axes, stiff, marginal, source, *rule, steps)
 
-    scouts, doubt = place(centre, 1.3 * guess, (e[:, :half], 2 * weights[:, :half]))
-    found = torch.cat([scouts.local * (1 - doubt[:, None]), doubt[:, None]], 1)
-    mean, covariance = moments(found, torch.cat([scouts.nodes.z, source[:, None]], 1) @ axes)
-    trust = 1 / (1 + 2 * (source.shape[1] + 1) * found.square().sum(-1, keepdim=True))
-    shift = (mean - centre)[..., None]
-    covariance = torch.lerp(guess + shift @ shift.mT, covariance, trust[..., None])
-    return place(torch.lerp(centre, mean, trust), 1.1 * covariance, (e, weights))
+    mean, covariance = centre, 2 * guess
+    for part in (slice(half), slice(half, None)):
+        scouts = place(mean, covariance, (e[:, part], 2 * weights[:, part]), steps - 1)[0]
+        found, spread = moments(scouts.local, scouts.nodes.z @ axes)
+        trust = 1 / (1 + ((1 - stiff).sum(-1) + 1) * scouts.concentration)
+        mean = torch.lerp(mean, found, (2 * trust).clamp_max(1)[:, None])
+        covariance = torch.lerp(covariance, 1.5 * spread, trust[:, None, None])
+    return place(mean, covariance, (e, weights), steps)
 
 
 def _spread(
@@ -59,16 +77,21 @@ def _spread(
     source: Tensor,
     e: Tensor,
     weights: Tensor,
+    steps: int,
 ) -> tuple[Posteriors, Tensor]:
     """`marginal` is in the coordinates of `axes`, with unit variance in the stiff ones."""
     regions, size, dim = e.shape
     across, own = stiff[:, None], source[:, None] @ axes
     starts = torch.cat([marginal.place(e * (1 - across)), own], 1) @ axes.mT
-    each = outcomes.take(torch.arange(regions, device=e.device), size + 1)
-    free = (axes * across).repeat_interleave(size + 1, 0)
-    ridge = climb(each, starts.flatten(0, 1), 4, axes=free)
-    factor = ridge.factor.unflatten(0, (regions, -1))
-    crest = ridge.mean.unflatten(0, (regions, -1))
+
+    def find_crest(index: Tensor) -> Tensor:
+        free = (axes[index] * across[index]).repeat_interleave(size + 1, 0)
+        found = climb(outcomes.take(index, size + 1), starts[index].flatten(0, 1), steps, axes=free)
+        return torch.cat([found.mean[:, None], found.factor], 1).unflatten(0, (len(index), -1))
+
+    cost = size * dim * (dim + outcomes.records.shape[2]) // 2
+    ridge = in_blocks(find_crest, torch.arange(regions, device=e.device), cost)
+    crest, factor = ridge[:, :, 0], ridge[:, :, 1:]
     offset = torch.linalg.solve_triangular(factor[:, :-1].mT, (e * across)[..., None], upper=True)
     z = torch.cat([crest[:, :-1] + offset[..., 0] @ axes.mT, source[:, None]], 1)
     log_peak = marginal.log_peak + log_diagonal(factor)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from botorch_bfap.partition.pooling import Pool
 from botorch_bfap.partition.posteriors import Posteriors
 
 MAX_COMPONENTS = 24
+MAX_REFIT_DIM = 24
 #: Components for every region, when refinement is not best-first.
 EVEN_COMPONENTS = 2
 
@@ -72,15 +74,18 @@ class Sharpening:
         self.coarseness = pool.weighed[0].concentration + doubt.square()
         self.missed = doubt - pool.weighed[0].concentration
         #: From 0 to 1, how much of each region's answer is still open to a better posterior.
-        self.need = self._worthwhile(self._lack(self.coarseness))
-        self._add_components(pool, everywhere, self._follow_ridges(pool))
+        self.need = self._worthwhile(self._lack(self.coarseness, pool.weighed[0]))
+        rivals = self._rivals(pool, everywhere, everywhere >= 0)
+        self._add_components(pool, everywhere, self._follow_ridges(pool, *rivals), *rivals)
 
     def _rule(self, index: Tensor, times: int, shift: int = 0) -> tuple[Tensor, Tensor]:
         plan = self.plan
         return rule(times * plan.local, plan.dim, plan.seed, self.turn[index] + shift, self.mass)
 
-    def _lack(self, coarseness: Tensor) -> Tensor:
-        return ramp(coarseness * self.plan.local, 2.0, 2.8)
+    def _lack(self, coarseness: Tensor, posteriors: Posteriors) -> Tensor:
+        """Few effective nodes among many mean heavy-tailed weights, so the bar rises."""
+        assert posteriors.local is not None
+        return ramp(coarseness * (self.plan.effective * posteriors.local.shape[1]) ** 0.5, 2.0, 2.8)
 
     def _worthwhile(self, need: Tensor) -> Tensor:
         """Drop the needs of batches whose coarse regions together have a negligible impact."""
@@ -88,7 +93,7 @@ class Sharpening:
             return torch.ones_like(need)
         # A region's error grows with its coarseness, and faster once only a few nodes count.
         impact = need * self.coarseness * (1 + 4 * self.coarseness)
-        total = (self.mass * impact.reshape_as(self.mass)).sum(-1) * self.plan.local
+        total = (self.mass * impact.reshape_as(self.mass)).sum(-1) * self.plan.effective
         return (need.reshape_as(self.mass) * ramp(total, 0.25, 0.5)[:, None]).flatten()
 
     def _afford(self, urgency: Tensor, cost: int) -> Tensor:
@@ -117,32 +122,61 @@ class Sharpening:
         mix = lambda old, new: old.lerp(self._everywhere(index, new.nan_to_num()), taken)
         self.missed = mix(self.missed, doubt - posteriors.concentration)
         self.coarseness = mix(self.coarseness, coarseness)
-        left_open = self._everywhere(index, share * self._lack(coarseness).nan_to_num())
+        left_open = self._everywhere(index, share * self._lack(coarseness, posteriors).nan_to_num())
         self.need = self._worthwhile((self.need - taken).clamp_min(0) + left_open)
         return taken
 
-    def _follow_ridges(self, pool: Pool) -> Tensor:
+    def _follow_ridges(self, pool: Pool, start: Tensor, is_rival: Tensor) -> Tensor:
         """Return which regions are still to be searched for other modes."""
-        gaussians, (index,) = pool.components[0].gaussians, self.need.nonzero(as_tuple=True)
-        if len(index):
-            thin = self._everywhere(index, ridges.is_thin(gaussians[index]))
-            (index,) = self._afford(thin * self.coarseness, 2).nonzero(as_tuple=True)
-        if not len(index):
-            return self.need >= 0
-        outcomes, source = pool.outcomes.take(index), pool.source[index]
-        found = ridges.follow(outcomes, gaussians[index], source, *self._rule(index, 4))
-        return self._offer(index, *found, forced=index < 0) < 0.5
+        taken, root = torch.zeros_like(self.need), pool.outcomes.root
+        times = 3 if root.dim <= 12 else 2
+        # Given its hyperparameters a model is nearly linear, so fewer Newton steps will do.
+        for find_axes, steps in (
+            (partial(ridges.hierarchy_axes, root), 2),
+            (ridges.principal_axes, 3),
+        ):
+            if not self.need.any():
+                break
+            # Where many regions fail, those that passed were lucky, and keeping them is a bias.
+            failing = (self.mass * self.need.reshape_as(self.mass)).sum(-1)
+            common = ramp(failing, 0.2, 0.4).repeat_interleave(self.mass.shape[1]) * (1 - taken)
+            need, gaussians = self.need.maximum(common), pool.components[0].gaussians
+            axes, stiff = find_axes(gaussians)
+            need = need * stiff.any(-1)
+            (rows,) = (is_rival & (need > 0)).nonzero(as_tuple=True)
+            if len(rows):
+                free = axes[rows] * stiff[rows, None]
+                need = need.index_put(
+                    (rows[modes.is_other_branch(pool, rows, start[rows], free)],),
+                    need.new_zeros(()),
+                )
+            chosen = self._afford(need * self.coarseness, 2)
+            (index,) = chosen.nonzero(as_tuple=True)
+            if len(index):
+                self.need = need.where(chosen, self.need)
+                own = pool.outcomes.take(index), gaussians[index], pool.source[index]
+                found = ridges.follow(
+                    *own, (axes[index], stiff[index]), steps, *self._rule(index, times)
+                )
+                taken = taken.maximum(self._offer(index, *found, forced=index < 0))
+        return taken < 0.5
 
-    def _add_components(self, pool: Pool, index: Tensor, unseen: Tensor) -> None:
+    def _add_components(
+        self, pool: Pool, index: Tensor, unseen: Tensor, start: Tensor, is_rival: Tensor
+    ) -> None:
         """Add a Gaussian a round: at another mode if one shows, or else at the weighted moments."""
+        # Moments can only look better than a followed ridge, or than a Newton fit in many
+        # dimensions, by missing part of the posterior.
+        refits = unseen & (self.plan.dim <= MAX_REFIT_DIM)
         for done in range(1, MAX_COMPONENTS if self.plan.best_first else EVEN_COMPONENTS):
-            start, is_rival = self._rivals(pool, index, unseen)
-            urgency = (self.need * self.coarseness)[index] + is_rival
+            is_rival = is_rival & unseen[index]
+            urgency = (self.need * self.coarseness * refits)[index] + is_rival
             if not urgency.any():
                 return
+            urgency = urgency * (done < MAX_COMPONENTS - 1)
             chosen = self._afford(self._everywhere(index, urgency), 1)[index]
-            # A mode that was seen and not reached may hold as much as the newest one.
-            unreached = is_rival * ~chosen * _newest_share(pool)
+            # If the newest mode held as much as those before it, there may be many more.
+            unreached = is_rival * ~chosen * (done * _newest_share(pool)).clamp_max(1)
             self.missed = self.missed.index_add(0, index, unreached.detach())
             (kept,) = chosen.nonzero(as_tuple=True)
             if not len(kept):
@@ -159,11 +193,12 @@ class Sharpening:
             strength = torch.ones_like(start[:, 0])
             pool = pool.with_nodes(gaussians, *self._rule(index, 2, done), strength)
             self._offer(index, *pool.weighed, forced=is_rival)
+            start, is_rival = self._rivals(pool, index, unseen)
 
     @torch.no_grad()
     def _rivals(self, pool: Pool, index: Tensor, unseen: Tensor) -> tuple[Tensor, Tensor]:
         """For each region, a shared node that may lie on another mode, and whether it does."""
-        found = unseen[index] & (pool.plain.concentration > 1 / 30)
+        found = unseen[index] & ((pool.plain.concentration > 1 / 30) | (self.need[index] > 0))
         if not found.any():
             return pool.source, found
         scores, is_suspect = modes.suspects(pool)
@@ -184,13 +219,16 @@ def _newest_share(pool: Pool) -> Tensor:
 
 
 def _by_moments(pool: Pool) -> Gaussians:
-    """Match the weighted nodes and the source. Where few count, close in on them instead."""
-    posteriors, doubt = pool.weighed
-    weights, z, _ = posteriors.points(pool.shared)
-    weights = torch.cat([weights * (1 - doubt[:, None]), doubt[:, None]], 1)
-    mean, covariance = moments(weights, torch.cat([z, pool.source[:, None]], 1))
-    coarseness = weights.square().sum(-1)[:, None, None]
-    inertia = 1 / (1 + 1 / ((mean.shape[1] + 1) * coarseness))
-    before = pool.components[-1].gaussians.covariance
-    shrink = (pool.components[-1].size * coarseness / 2).clamp_min(1) ** (-2 / mean.shape[1])
-    return Gaussians.from_covariance(mean, 1.2 * torch.lerp(covariance, before * shrink, inertia))
+    """Match the weighted nodes, keeping the last Gaussian's shape where few of them count.
+
+    The source has no say, so that it remains a fair test of the result.
+    """
+    posteriors = pool.weighed[0]
+    mean, covariance = moments(*posteriors.points(pool.shared)[:2])
+    dim, coarseness = mean.shape[1], posteriors.concentration[:, None, None]
+    inertia = 1 / (1 + 1 / ((dim + 1) * coarseness))
+    last = pool.components[-1]
+    # If one node in m counts, the posterior fills about one m-th of the volume that was tried.
+    shrink = (last.size * coarseness / 2).clamp_min(1) ** (-2 / dim)
+    covariance = torch.lerp(covariance, last.gaussians.covariance * shrink, inertia)
+    return Gaussians.from_covariance(mean, 1.3 * covariance)

@@ -38,9 +38,9 @@ def can_step(root: Root, batch: Batch) -> bool:
     return traits.spread() is not None or traits.levels(batch.counts[:1]) is not None
 
 
-def grid_size(beliefs: Beliefs, fineness: float) -> int:
+def grid_size(law: Law, beliefs: Beliefs, fineness: float = 1.0) -> int:
     """A group that serves one narrow region needs fewer points than one that serves the root."""
-    return round((12 if len(beliefs.weights) > 1 else 40) * fineness)
+    return round((12 if len(beliefs.weights) > 1 else 40) * (0.6 + law.tail) * fineness)
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,8 @@ class Step:
             weights = weights.to(like)
             centre = weights @ spread[0]
             scale = (weights @ ((spread[0] - centre).square() + spread[1])).sqrt()
-            size = grid_size(beliefs, fineness)
-            spacing = (7.0 if groups > 1 else 8.0) * fineness**0.2 / size
+            size = grid_size(law, beliefs, fineness)
+            spacing = (7.0 if groups > 1 else 8.5) * fineness**0.2 / size
             x = law.tail * spacing * (arange(size, like) - (size - 1) / 2)[:, None, None, None]
             t = centre + scale * x.sinh() / law.tail
             y = law.link(t)

@@ -51,21 +51,24 @@ class Chart:
         self.like, self.scope = like, Scope("prior", like)
         self.entries: dict[str, tuple[Any, _Block]] = {}
         self.states, self.continuous = 1, 0
-        self.typical: Theta = {}
+        earlier = _Watched()
+        places: dict[str, range] = {}
         for name, entry in prior.items():
             with self.scope(), seeded(0, like.device):
-                law = _resolve(name, entry, self.typical)
+                law = _resolve(name, entry, earlier)
                 block = self._block(name, law, entry is law, centred)
-                self.typical[name] = block.decode(
-                    law, like.new_zeros(block.size), like.new_zeros(())
-                )[0]
+                earlier[name] = block.decode(law, like.new_zeros(block.size), like.new_zeros(()))[0]
             self.entries[name] = entry, block
+            places[name] = range(self.continuous, self.continuous + block.size)
             self.continuous += block.size
             if self.continuous > MAX_PARAMETERS:
                 raise ValueError(
                     f"prior has over {MAX_PARAMETERS} continuous parameters, counting {name!r}. "
                     "Use a smaller model."
                 )
+        #: The coordinates of hyperparameters: entries that later ones depend on.
+        self.parents = [i for name in places if name in earlier.read for i in places[name]]
+        self.typical: Theta = dict(earlier)
         self.dim = self.continuous + (self.states > 1 or not self.continuous)
         blocks = [block for _, block in self.entries.values()]
         self.is_standard = all(isinstance(block, _Transported) for block in blocks)
@@ -123,6 +126,17 @@ class Chart:
         standard = [isinstance(b, _Transported) for b in blocks for _ in range(b.size)]
         own = z if self.is_standard else z[..., [i for i, yes in enumerate(standard) if yes]]
         return theta, log_density.reshape(lead) + standard_log_density(own)
+
+
+class _Watched(dict):
+    """Parameters that note which of them are read."""
+
+    def __init__(self) -> None:
+        self.read: set[str] = set()
+
+    def __getitem__(self, name: str) -> Tensor:
+        self.read.add(name)
+        return super().__getitem__(name)
 
 
 class _Block:

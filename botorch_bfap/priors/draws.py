@@ -76,6 +76,7 @@ class DrawsChart:
         scores = [m.scores(*own) for m, *own in zip(self.margins, columns.T, dither.T)]
         self.density = _smooth(torch.stack(scores, 1).to(like), prior.weights.to(like))
         self.is_standard = False
+        self.parents: list[int] = []
         self.typical = self.decode(like.new_zeros(self.dim))[0]
 
     def decode(self, z: Tensor) -> tuple[Theta, Tensor]:

@@ -14,6 +14,7 @@ from botorch_bfap.base.numerics import (
     cholesky,
     invert_lower,
     quantiles,
+    ramp,
     safe_log,
 )
 from botorch_bfap.priors.chart import Theta
@@ -21,6 +22,8 @@ from botorch_bfap.targets.target import Belief, Lens
 
 BINS, SPAN = 101, 5.0
 STEP = 2 * SPAN / (BINS - 1)
+#: How many times a belief may be cut in two to find its peaks.
+DEPTH = 4
 BANDWIDTHS = (0.5, 0.3, 0.16, 0.08)
 
 
@@ -35,7 +38,7 @@ def label_lens(
 
     Several labels may lie side by side: `weights` then holds each label's weight, F times over.
     """
-    rarity = weights / (before + 1e-3)
+    curvatures = torch.stack([weights / (before + 1e-3), weights], -1)
     log_before = safe_log(before).clamp_min(-30)
     slope = weights * log_before
 
@@ -44,7 +47,7 @@ def label_lens(
         return (after * safe_log(after)) @ weights
 
     def controls(p: Tensor) -> Tensor:
-        return torch.stack([p @ slope, (p * p) @ rarity, (p * p) @ weights], -1)
+        return torch.cat([p @ slope[:, None], (p * p) @ curvatures], -1)
 
     return Lens(read, score, controls, accuracy, detail, finer=8 if len(before) < 256 else 2)
 
@@ -113,8 +116,10 @@ def _entropies(belief: Belief, together: bool) -> Tensor:
         ]
         factor = cholesky(torch.stack([(c * w[..., None]).mT @ c for w, c in parts]).sum(0))
         whiten, scale = invert_lower(factor).mT, factor.diagonal(dim1=1, dim2=2)
-        tables = [_scattered(w, c @ whiten) for w, c in parts]
-        return scale.log() - _negentropy(*torch.stack(tables).sum(0))
+        weights, t = (torch.cat(each, 1) for each in zip(*parts))
+        t = t @ whiten
+        own = lambda region, column: (weights[region], t[region, :, column])
+        return scale.log() - _with_clusters(_negentropy(*_scattered(weights, t)), own, DEPTH)
     variance = mean.new_full((), 1e-24)
     for w, v in belief.parts:
         # About each group's own centre, so that a narrow region's variance does not cancel.
@@ -129,33 +134,74 @@ def _entropies(belief: Belief, together: bool) -> Tensor:
         else _scattered(w[:, 0], (v - mean[:, None]) / scale[:, None])
         for w, v in belief.parts
     ]
-    return scale.log() - _negentropy(*torch.stack(tables).sum(0))
+
+    def nodes(region: Tensor, column: Tensor) -> tuple[Tensor, Tensor]:
+        weights = torch.cat([w.flatten(0, 1)[region] for w, _ in belief.parts], 1)
+        values = torch.cat([v[region // w.shape[1], :, column] for w, v in belief.parts], 1)
+        return weights, (values - mean[region, column, None]) / scale[region, column, None]
+
+    return scale.log() - _with_clusters(_negentropy(*torch.stack(tables).sum(0)), nodes, DEPTH)
+
+
+def _with_clusters(
+    negentropy: Tensor, nodes: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]], depth: int
+) -> Tensor:
+    """Redo the `P x F` negentropies that are too large for kernels, as separate peaks make them.
+
+    Cut at the mean, the entropy is that of the side plus each side's own, at its own scale.
+    `nodes` gives the weights and standardised values at some regions and columns.
+    """
+    share = ramp(negentropy, 0.2, 0.3)
+    region, column = share.nonzero(as_tuple=True)
+    if not depth or not len(region):
+        return negentropy
+    weights, t = nodes(region, column)
+    weights, t = torch.cat([weights * (t < 0), weights * (t >= 0)]) + 1e-30, t.repeat(2, 1)
+    mass = weights.sum(-1)
+    weights = weights / mass[:, None]
+    t = t - torch.linalg.vecdot(weights, t)[:, None]
+    coarseness = weights.square().sum(-1)
+    scale = (torch.linalg.vecdot(weights, t * t) + 1e-24).sqrt()
+    t = t / scale[:, None]
+    # A side with few nodes cannot show its shape, nor one with very few its width.
+    shape = _negentropy(*_scattered(weights, t[..., None])) * ramp(1 / coarseness, 8, 16)[:, None]
+    shape = _with_clusters(shape, lambda side, _: (weights[side], t[side]), depth - 1)[:, 0]
+    trust = ramp(1 / coarseness, 1.5, 4)
+    entropy = mass * trust * (scale.log() - shape - mass.log())
+    redone = (-entropy.reshape(2, -1).sum(0)).maximum(negentropy[region, column])
+    return negentropy.lerp(negentropy.index_put((region, column), redone), share)
 
 
 def _scattered(weights: Tensor, t: Tensor) -> Tensor:
-    """Bin `P x n` weights and their squares linearly by `P x n x F` values: `2 x P x F x BINS`."""
-    position = ((t.mT + SPAN) / STEP).clamp(0, BINS - 1)
-    low = position.detach().long().clamp_max(BINS - 2)
-    both = torch.stack([weights, weights * weights])[:, :, None]
-    upper, low = both * (position - low), low.expand(2, -1, -1, -1)
-    table = t.new_zeros(*low.shape[:-1], BINS)
-    return table.scatter_add(-1, low, both - upper).scatter_add(-1, low + 1, upper)
+    """Bin `P x n` weights and their squares by `P x n x F` values: `2 x P x F x BINS`.
+
+    Quadratic splines blur every node alike. Linear ones would put a sawtooth in the gradient.
+    """
+    position = ((t.mT + SPAN) / STEP).clamp(1, BINS - 2)
+    nearest = position.detach().round().long()
+    lower, upper = ((0.5 + sign * (position - nearest)).square() / 2 for sign in (-1, 1))
+    shares = torch.stack([lower, 1 - lower - upper, upper], -2)
+    amounts = torch.stack([weights, weights * weights])[:, :, None, None] * shares
+    index = torch.cat([nearest - 1, nearest, nearest + 1], -1).expand(2, -1, -1, -1)
+    return t.new_zeros(*index.shape[:-1], BINS).scatter_add(-1, index, amounts.flatten(-2))
 
 
 def _swept(weights: Tensor, values: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
     """The same for `n x F` values that all regions share, by running sums in sorted order."""
-    edges = mean[..., None] + scale[..., None] * (STEP * arange(BINS, mean) - SPAN)
+    knots = mean[..., None] + scale[..., None] * (STEP * (arange(BINS + 1, mean) - 0.5) - SPAN)
     tables = []
-    for column, own, width in zip(values.T, edges.unbind(1), STEP * scale.T):
+    for column, own, width in zip(values.T, knots.unbind(1), STEP * scale.T):
         ordered, order = column.sort()
         below = torch.searchsorted(ordered.detach(), own.detach().contiguous())
-        sorted_weights, each = pad(weights.index_select(1, order), (1, 0)), []
-        for w in (sorted_weights, sorted_weights * sorted_weights):
-            mass, moment = w.cumsum(-1), (w * pad(ordered, (1, 0))).cumsum(-1)
-            # The second differences of the integrated distribution function are the bins.
-            area = own * mass.gather(1, below) - moment.gather(1, below)
-            levels = area.diff(dim=-1) / width[:, None]
-            each.append(torch.cat([levels, mass[:, -1:]], -1) - pad(levels, (1, 0)))
+        ordered, w, each = pad(ordered, (1, 0)), weights[:, pad(order, (1, 0))], []
+        w = w * (arange(w.shape[1], w) > 0)
+        for part in (w, w * w):
+            sums = [(part * ordered**power if power else part).cumsum(-1) for power in range(3)]
+            mass, first, second = (total.gather(1, below) for total in sums)
+            # The bins are third differences of the twice-integrated distribution function.
+            volume = (own * (own * mass - 2 * first) + second) / (2 * width.square()[:, None])
+            levels = volume.diff(n=2, dim=-1).clamp_min(0).minimum(sums[0][:, -1:])
+            each.append(torch.cat([levels, sums[0][:, -1:]], -1) - pad(levels, (1, 0)))
         tables.append(torch.stack(each))
     return torch.stack(tables, 2).clamp_min(0)
 

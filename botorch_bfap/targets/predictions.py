@@ -22,7 +22,7 @@ from botorch_bfap.targets.quantities import mean_outcomes, quantity_lens
 from botorch_bfap.targets.target import Belief, Difference, Lens, Target, checked, in_one_group
 
 MAX_TARGETS = 4096
-ACCURACY = (2e-5, 0.004)
+ACCURACY = (3e-5, 0.006)
 #: Past this many nats about theta, an outcome is too sharp to be told by a list of levels.
 SHARP = 2.5
 
@@ -113,7 +113,7 @@ class _Channel:
             channel = with_levels(int(fineness * (1024 if len(batch) == 1 else 256)))[0]
             return channel if len(batch) == 1 else replace(channel, is_sharp=never)
         nats = with_levels(12)[1]
-        return with_levels(int(fineness * (8 + 7 * math.exp(min(SHARP, float(nats.max()))))))[0]
+        return with_levels(int(fineness * (6 + 5.5 * math.exp(min(SHARP, float(nats.max()))))))[0]
 
     def probabilities(self, theta: Theta) -> Tensor:
         """`N x T x J`, for `1 x N` parameter values."""
@@ -122,8 +122,7 @@ class _Channel:
             p = self.root.law(theta, X.transpose(0, 1)).mean[0].nan_to_num(0.5)
             return torch.stack([1 - p, p], -1)
         table = log_likelihood(*sound_law(self.root, theta, X), self.records, self.batch.counts)
-        table = (table + log_weight(self.log_volume)[..., None]).permute(2, 0, 1)
-        return (table - table.detach().amax(-1, keepdim=True)).clamp_min(-60).softmax(-1)
+        return (table + log_weight(self.log_volume)[..., None]).softmax(1).permute(2, 0, 1)
 
     def lens(self, weights: Tensor) -> Lens:
         nodes, read = self.root.shared(1024, 0), in_one_group(self.probabilities)

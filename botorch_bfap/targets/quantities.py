@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.func import vmap
 
 from botorch_bfap.base.inputs import as_table
-from botorch_bfap.base.numerics import eye, in_blocks, safe_log
+from botorch_bfap.base.numerics import eye, in_blocks, moments, safe_log
 from botorch_bfap.base.scope import Scope
 from botorch_bfap.beliefs.root import Root
 from botorch_bfap.priors.chart import Theta
@@ -73,14 +73,27 @@ class Decision(Target):
         regret = (root.reference.weights @ advantage(values).amax(-1)).clamp_min(1e-300)
         rivals = (root.reference.weights @ advantage(values).relu()).argsort(descending=True)[:3]
 
+        centre, variance = moments(root.reference.weights, advantage(values)[:, rivals[:1]])
+        sd = variance[0].sqrt().clamp_min(1e-150)
+
         def controls(u: Tensor) -> Tensor:
             own = u[..., rivals[: values.shape[1] - 1]]
-            return torch.cat([u.amax(-1, keepdim=True), own, own[..., :1].square()], -1)
+            # Means of several bent functions can trace the kink in the best mean.
+            t = (own[..., :1] - centre) / sd
+            bent = [
+                t * t,
+                t**3,
+                (t / 2).exp().clamp_max(20),
+                (t - 1).relu(),
+                (t - 2).relu(),
+                t.sin(),
+            ]
+            return torch.cat([u.amax(-1, keepdim=True), own, *bent], -1)
 
         score = lambda belief: belief.mean().amax(-1)
-        return Lens(
-            lambda theta: advantage(read(theta)), score, controls, (1e-4 * float(regret), 0.005)
-        )
+        accuracy = 1e-4 * float(regret), 0.005
+        # The few regions of the pool path would miss the rare outcomes that change a decision.
+        return Lens(lambda theta: advantage(read(theta)), score, controls, accuracy, is_cheap=False)
 
 
 class Similarity(Target):
@@ -193,7 +206,9 @@ def _labels(values: Tensor, root: Root, discrete: bool | None) -> Tensor | None:
     if discrete is False and not root.is_finite:
         return None
     few = MAX_LABELS if discrete or root.is_finite else MAX_LABELS // 4
-    labels = values.unique(dim=0) if len(values[:, 0].unique()) <= few else values
+    labels = values[:, 0].unique()[:, None]
+    if values.shape[1] > 1 and len(labels) <= few:
+        labels = values.unique(dim=0)
     if len(labels) <= few:
         # A clamped quantity is mostly one value, with a scatter of values that each occur once.
         singles = int((_one_hot(values, labels).sum(0) == 1).sum())

@@ -83,7 +83,7 @@ class Target:
         read, values, _ = vectorise(type(self).__name__, self.value, root)
         centre = root.reference.weights @ values
         controls = lambda v: torch.cat([v[..., :4], (v - centre)[..., :4].square()], -1)
-        return Lens(read, self.score, controls, accuracy=(0.0, 0.005))
+        return Lens(read, self.score, controls, accuracy=(0.0, 0.005), is_cheap=False)
 
 
 @dataclass(frozen=True)
