@@ -12,6 +12,7 @@ from botorch.acquisition import (
     qLogNoisyExpectedImprovement,
 )
 from botorch.optim import optimize_acqf, optimize_acqf_discrete
+from botorch.sampling import SobolQMCNormalSampler
 from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 
@@ -195,7 +196,8 @@ def test_stock_acquisitions_work_on_the_model():
     X, Y = rows(8, 2), rows(8, 2) @ torch.tensor([1.0, -1.0]).double()
     model, at = ParametricModel(linear(2), X, Y), rows(5, 1, 2, seed=3)
     exact = LogExpectedImprovement(model, best_f=0.0)(at).exp()
-    sampled = qLogExpectedImprovement(model, best_f=0.0)
+    sampler = SobolQMCNormalSampler(torch.Size([8192]), seed=0)
+    sampled = qLogExpectedImprovement(model, best_f=0.0, sampler=sampler)
     assert torch.allclose(sampled(at).exp(), exact, atol=0.02, rtol=0.02)
     assert qLogNoisyExpectedImprovement(model, X)(at).isfinite().all()
     box = torch.tensor([[-1.0, -1.0], [1.0, 1.0]]).double()
