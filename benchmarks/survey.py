@@ -21,7 +21,6 @@ from botorch_bfap import (
     Similarity,
     Target,
     qBFAPInformationGain,
-    select_batch,
 )
 
 #: A name, a model, a target, and a map from a count and a seed to rows.
@@ -76,12 +75,11 @@ def _time(path: Path, quick: bool) -> dict[str, float]:
     times = {f"k={k}": _seconds(partial(acqf, rows(k, k))) for k in (4, 8 if quick else 64)}
     times["Gradient, k=4"] = _seconds(partial(_gradient, acqf, rows(4, 4)))
     acqf.set_X_pending(rows(8, 8))
-    # A path that scores each candidate as a whole batch gets a smaller pool.
-    size = 16 if quick or _seconds(partial(acqf, rows(16, 1)[:, None])) > 0.03 else 1024
-    times["1,000 candidates"] = _seconds(partial(acqf, rows(size, 1)[:, None])) * 1000 / size
-    acqf.set_X_pending(None)
-    pool = rows(8 if quick else 200, 2)
-    times["Select 4 of 200"] = timed(partial(select_batch, acqf, pool, 4, progress=False))[1]
+    # A slow path gets a smaller pool.
+    for size in (2,) if quick else (2, 32, 1024):
+        if (seconds := _seconds(partial(acqf, rows(size, 1)[:, None]))) > 0.03:
+            break
+    times["A candidate, 8 pending"] = seconds / size
     return times
 
 
