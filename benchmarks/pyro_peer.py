@@ -1,5 +1,8 @@
 """Pyro's three estimators of posterior MI, given 200 times our time."""
 
+import math
+import time
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
@@ -13,7 +16,7 @@ from torch import Tensor
 from benchmarks.baselines import Guide
 from benchmarks.draws import Stream
 from benchmarks.measure import Rows, rmse, timed
-from benchmarks.race import effort_for, ours
+from benchmarks.race import ours
 from benchmarks.regressions import Logistic, regressions
 from benchmarks.study import OURS, case, stream
 
@@ -64,30 +67,40 @@ class Experiment:
         normal = dist.MultivariateNormal(mean, scale_tril=log_scale.exp()[..., None] * factor)
         pyro.sample("u", normal.expand(design.shape[:-1]))
 
-    def _trained(self, estimator: Any, effort: float, samples: Any, final: Any, **more: Any) -> Any:
-        """Train for about a third of the time, and evaluate in blocks for the rest."""
+    def _trained(self, estimator: Any, seconds: float, samples: Any, final: Any) -> Tensor:
+        """Train for a fifth of the time, and evaluate for the rest."""
+        start = time.perf_counter()
         pyro.clear_param_store()
         guide = partial(self.guide, Guide.fitted(self.draws, self.X, 4096))
         optimiser = pyro.optim.Adam({"lr": 0.001})  # type: ignore[attr-defined]
-        run = partial(estimator, *self.labels, guide=guide, optim=optimiser, **more)
+        run = partial(estimator, *self.labels, guide=guide, optim=optimiser)
         with torch.enable_grad():
-            run(num_samples=samples, num_steps=round(3 * effort))
-        blocks = [run(num_samples=final, num_steps=0) for _ in range(max(1, round(2 * effort)))]
-        return torch.stack(blocks).mean()
+            _mean_until(start + seconds / 5, partial(run, num_samples=samples, num_steps=5))
+        return _mean_until(start + seconds, partial(run, num_samples=final, num_steps=0))
 
-    def nmc(self, effort: float) -> Tensor:
-        inner = max(8, round(1000 * effort**0.5))
-        block = max(8, 2**22 // (inner * len(self.X)))
-        blocks = range(max(1, round(500 * effort**0.5 / block)))
-        return torch.stack([eig.nmc_eig(*self.labels, N=block, M=inner) for _ in blocks]).mean()
+    def nmc(self, seconds: float) -> Tensor:
+        start = time.perf_counter()
+        rough, trial = timed(partial(eig.nmc_eig, *self.labels, N=128, M=256))
+        # The bias is about exp(gain) / M and the variance 1 / N. This M makes their sum least.
+        pairs = 128 * 256 * seconds / trial
+        inner = max(8, round((4 * math.exp(2 * rough) * pairs) ** (1 / 3)))
+        block = max(8, 2**21 // (inner * len(self.X)))
+        return _mean_until(start + seconds, partial(eig.nmc_eig, *self.labels, N=block, M=inner))
 
-    def vnmc(self, effort: float) -> Tensor:
-        return self._trained(eig.vnmc_eig, effort, (256, 1), (256, 48))
+    def vnmc(self, seconds: float) -> Tensor:
+        return self._trained(eig.vnmc_eig, seconds, (256, 1), (512, 48))
 
-    def posterior(self, effort: float) -> Tensor:
+    def posterior(self, seconds: float) -> Tensor:
         root = self.draws.posterior
         entropy = -root.weights @ root.log_density(root.u)
-        return entropy - self._trained(eig.posterior_eig, effort, 256, 4096, eig=False)
+        return entropy - self._trained(partial(eig.posterior_eig, eig=False), seconds, 256, 4096)
+
+
+def _mean_until(deadline: float, estimate: Callable[[], Tensor]) -> Tensor:
+    values = [estimate().detach()]
+    while time.perf_counter() < deadline:
+        values.append(estimate().detach())
+    return torch.stack(values).mean()
 
 
 ESTIMATORS = {
@@ -107,8 +120,7 @@ def run(name: str, quick: bool) -> Rows:
             cases = [Experiment(stream(model, method, quick), x) for x in X[:BATCHES].float()]
             with pyro.validation_enabled(False), torch.random.fork_rng():
                 torch.manual_seed(k)
-                effort = 1.1 * effort_for(allowed, partial(estimator, cases[0]), 1.0)
-                values, times = zip(*(timed(partial(estimator, one, effort)) for one in cases))
+                values, times = zip(*(timed(partial(estimator, one, allowed)) for one in cases))
             error = rmse(torch.stack(values), known["posterior"][:BATCHES])
             results[method] = error, sum(times) / len(times)
         row = {"model": name, "objective": "posterior", "k": k}

@@ -17,7 +17,7 @@ ALLOWED = {1: 2, 2: 2, 4: 2, 8: 20, 16: 20, 32: 20, 64: 20}
 BATCHES, TILTS = 10, (1 / 4, 1, 4)
 
 
-def effort_for(seconds: float, run: Callable[[float], object], effort: float = 0.25) -> float:
+def _effort_for(seconds: float, run: Callable[[float], object], effort: float = 0.25) -> float:
     """The effort at which `run` takes about this long, from trials at a part of it."""
     for share in (1 / 8, 1 / 2):
         effort *= share * seconds / timed(partial(run, effort))[1]
@@ -42,9 +42,9 @@ def _best_try(
     def run(X: Tensor, tilt: float, effort: float) -> Tensor:
         return baseline(draws, X, objective, baseline.sizes(effort, tilt))
 
-    pilot = effort_for(allowed / 10, partial(run, X[:1], 1))
+    pilot = _effort_for(allowed / 10, partial(run, X[:1], 1))
     tilt = min(TILTS, key=lambda t: rmse(run(X[-BATCHES:], t, pilot), true[-BATCHES:]))
-    effort = 1.15 * effort_for(allowed, partial(run, X[:1], tilt), pilot)
+    effort = 1.15 * _effort_for(allowed, partial(run, X[:1], tilt), pilot)
     # A call's fixed cost makes the first guess too low, and no rival is to get less than its due.
     for _ in range(12):
         value, seconds = timed(partial(run, X[:BATCHES], tilt, effort))
