@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from itertools import product
 
+import torch
 from torch import Tensor
 
 from benchmarks.baselines import BASELINES, Baseline
@@ -14,7 +15,7 @@ from benchmarks.study import OURS, case, stream
 
 #: How many times our time a baseline gets, by k.
 ALLOWED = {1: 2, 2: 2, 4: 2, 8: 20, 16: 20, 32: 20, 64: 20}
-BATCHES, TILTS = 10, (1 / 4, 1, 4)
+BATCHES, SEEDS, TILTS = 10, 3, (1 / 4, 1, 4)
 
 
 def _effort_for(seconds: float, run: Callable[[float], object], effort: float = 0.25) -> float:
@@ -26,12 +27,13 @@ def _effort_for(seconds: float, run: Callable[[float], object], effort: float = 
 
 def ours(model: Regression, objective: str, k: int, quick: bool) -> tuple[float, float]:
     """Our error on all of the batches, and our time for one."""
-    X, known = case(model, k, quick)
-    acqf = model.acquisition(model.fit(), objective)
+    (X, known), fitted = case(model, k, quick), model.fit()
+    # Batches share their random numbers, so one seed would show one draw of the error.
+    acqf, *others = (model.acquisition(fitted, objective, seed=seed) for seed in range(SEEDS))
     value, seconds = warm(lambda: acqf(X))
     # A small batch costs less than a call's overhead, which the rivals pay for every batch.
     seconds = warm(lambda: acqf(X[:1]))[1] if k <= 4 else seconds / len(X)
-    return rmse(value, known[objective]), seconds
+    return rmse(torch.stack([value, *(other(X) for other in others)]), known[objective]), seconds
 
 
 def _best_try(
