@@ -20,7 +20,7 @@ from benchmarks.race import ours
 from benchmarks.regressions import Logistic, regressions
 from benchmarks.study import OURS, case, stream
 
-ALLOWED, BATCHES = 200, 4
+ALLOWED = 200
 
 
 class Current(dist.TorchDistribution):
@@ -103,10 +103,11 @@ def _mean_until(deadline: float, estimate: Callable[[], Tensor]) -> Tensor:
     return torch.stack(values).mean()
 
 
+#: Each estimator with its number of batches. The closer the contest, the more it takes to judge.
 ESTIMATORS = {
-    "nmc_eig": Experiment.nmc,
-    "vnmc_eig": Experiment.vnmc,
-    "posterior_eig": Experiment.posterior,
+    "nmc_eig": (Experiment.nmc, 4),
+    "vnmc_eig": (Experiment.vnmc, 16),
+    "posterior_eig": (Experiment.posterior, 2),
 }
 
 
@@ -116,12 +117,12 @@ def run(name: str, quick: bool) -> Rows:
         X, known = case(model, k, quick)
         results = {OURS: ours(model, "posterior", k, quick)}
         allowed = (1 if quick else ALLOWED) * results[OURS][1]
-        for method, estimator in ESTIMATORS.items():
-            cases = [Experiment(stream(model, method, quick), x) for x in X[:BATCHES].float()]
+        for method, (estimator, count) in ESTIMATORS.items():
+            cases = [Experiment(stream(model, method, quick), x) for x in X[:count].float()]
             with pyro.validation_enabled(False), torch.random.fork_rng():
                 torch.manual_seed(k)
                 values, times = zip(*(timed(partial(estimator, one, allowed)) for one in cases))
-            error = rmse(torch.stack(values), known["posterior"][:BATCHES])
+            error = rmse(torch.stack(values), known["posterior"][:count])
             results[method] = error, sum(times) / len(times)
         row = {"model": name, "objective": "posterior", "k": k}
         rows += [row | {"method": m, "error": e, "warm": s} for m, (e, s) in results.items()]
