@@ -152,7 +152,7 @@ def plot_partition(
     partition = estimate.partition
     mass, gain = _numbers("mass", partition.mass).ravel(), _numbers("gain", partition.gain).ravel()
     if outcomes is None:
-        ax = _axes(ax, f"Probability, over {len(mass):,} regions", label)
+        ax = _axes(ax, f"Probability, over {(mass > 1e-12).sum():,} regions", label)
         order = (-gain).argsort()
         edges = np.concatenate([[0], mass[order].cumsum()])
         style = {"align": "edge", "edgecolor": "white", "linewidth": min(1, 40 / len(mass))}
