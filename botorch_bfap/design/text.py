@@ -8,10 +8,9 @@ from torch import Tensor
 
 def plus_minus(value: float, error: float) -> str:
     """A value and its error, to the error's second digit and no more than the value's sixth."""
-    resolution = max(error, 1e-4 * abs(value))
-    if not 0 < resolution < math.inf:
-        return f"{value:g} ± {error:g}"
-    digits = max(0, 1 - math.floor(math.log10(resolution)))
+    if not 0 < error < math.inf:
+        return f"{value:,g} ± {error:g}"
+    digits = max(0, 1 - math.floor(math.log10(max(error, 1e-4 * abs(value)))))
     return f"{value:,.{digits}f} ± {error:,.{digits}f}"
 
 
