@@ -107,10 +107,38 @@ def test_limits_blocks_and_masks_hold():
     assert sorted(plan.equal_counts.tolist()) == [0, 30, 35, 35]
 
 
-def test_a_decision_spends_nothing_on_a_hopeless_arm(three_arms):
+def test_a_decision_spends_nothing_on_a_hopeless_arm():
     target = Decision(lambda theta: theta["mean"] - torch.tensor([0, 0, 1e3]))
     plan = allocate(normal_arms([1.0] * 3, 0.1), range(3), 400, target=target)
     assert plan.counts[2] < 20
+
+
+def test_the_best_of_many_arms_against_conjugate_posteriors():
+    hits, arms = np.array([70, 75, 80, 85, 90, 100, 108, 112]), np.arange(8)
+    rows = np.tile(arms, 2), np.repeat([1, 0], 8)
+    model = ParametricModel(specs.conversion_rates(8), *rows, counts=np.r_[hits, 2000 - hits])
+    plan = allocate(model, arms, 10**5, target=Decision(lambda theta: theta["rate"]))
+
+    def value(counts):
+        rng, a, b = np.random.default_rng(0), 2 + hits, 2038 - hits
+        rate = rng.beta(a, b, (100_000, 8))
+        after = (a + rng.binomial(counts, rate)) / (a + b + counts)
+        regret = rate.max(1) - rate[np.arange(len(rate)), after.argmax(1)]
+        return -regret.mean()
+
+    ours = value(plan.counts.numpy())
+    lead = ours - value(plan.equal_counts.numpy())
+    assert plan.advantage.value == pytest.approx(lead, rel=0.2)
+    assert ours == pytest.approx(value(np.full(8, plan.equal_size // 8)), rel=0.2)
+    assert plan.equal_size > 150_000
+
+
+def test_a_family_without_a_sketch():
+    """Without censoring, exponential times have the same information on either arm."""
+    model = ParametricModel(specs.survival(1, mean_time=1, slopes=Normal(0.0, 3.0)))
+    arms, target = [[-0.5, 1e6], [0.5, 1e6], [0, 1e6]], Quantity(lambda theta: theta["slopes"])
+    plan = allocate(model, arms, 66, target=target, budget=256)
+    assert plan.counts.tolist() == pytest.approx([33, 33, 0], abs=6)
 
 
 def test_inputs_as_users_hold_them(three_arms):

@@ -12,12 +12,13 @@ from torch import Tensor
 from botorch_bfap.acquisition.information_gain import qBFAPInformationGain
 from botorch_bfap.acquisition.model import ParametricModel
 from botorch_bfap.design.answers import Answer
-from botorch_bfap.design.checks import as_arms, counts_by_arm
+from botorch_bfap.design.checks import counts_by_arm, rows_for
 from botorch_bfap.design.limits import Array, Limits
 from botorch_bfap.design.search import Objective, ascend, exchange, first_reaching, remembered
 from botorch_bfap.design.sketch import Sketch
 from botorch_bfap.design.text import row_labels, table
 from botorch_bfap.estimation.estimate import Estimate
+from botorch_bfap.partition.batch import MAX_ROWS
 from botorch_bfap.partition.plan import DEFAULT_BUDGET
 from botorch_bfap.targets.target import Target
 
@@ -106,11 +107,13 @@ def allocate(
         budget: The most region updates to spend on a reported gain.
         seed: The same seed gives the same allocation.
     """
-    arms = as_arms("arms", arms)
+    rows = rows_for(model, "arms", arms)
+    arms = rows.double().cpu()
     limits = Limits.of(arms, total, costs, minimum, maximum, block, allowed)
     judge = qBFAPInformationGain(model, target=target, budget=budget, seed=seed)
-    problem = _Problem(judge, arms, limits, counts_by_arm("pending", pending, arms))
+    pending = counts_by_arm("pending", pending, arms)
     with torch.no_grad():
+        problem = _Problem(model, judge, rows, limits, pending)
         return problem.by_sketch() or problem.by_estimator()
 
 
@@ -121,10 +124,10 @@ class _Problem:
     """
 
     def __init__(
-        self, judge: qBFAPInformationGain, arms: Tensor, limits: Limits, pending: Tensor
+        self, model: ParametricModel, judge: qBFAPInformationGain, rows: Tensor, limits: Limits, pending: Tensor
     ) -> None:
-        self.judge, self.arms, self.limits, self.pending = judge, arms, limits, pending
-        self.model, self.rows = judge.model, judge.model.rows(arms, "arms")
+        self.model, self.judge, self.rows = model, judge, rows
+        self.limits, self.pending = limits, pending
         self.is_small = limits.total / limits.price.mean() <= FEW_BLOCKS
         self.start = self.even = limits.split()
         self.equal = judge.estimate(self.rows, counts=self.enrolled(self.even))
@@ -150,12 +153,12 @@ class _Problem:
         guide, fresh = self.objective(first), self.objective(sketch(judge.seed + 2) or first)
         blocks = ascend(guide, self.limits, self.even)
         ours, pair = self.estimate(blocks), np.array([self.even, blocks])
-        lead = ours - self.equal
+        lead = _beyond(ours, self.equal)
         if lead.value > 0:
             self.start = blocks
         # Two sketches differ by their noise, which is not held against them.
         claims = np.array([[equal, better - equal] for equal, better in (guide(pair), fresh(pair))])
-        for claim, found in zip(claims.T, (self.equal, lead)):
+        for claim, found in zip(claims.T, (_beyond(self.equal, None), lead)):
             slack = TRUST * abs(claim[1]) + np.ptp(claim) + float(found.error)
             if not abs(claim[1] - float(found.value)) <= slack:
                 return None
@@ -164,7 +167,7 @@ class _Problem:
     def by_estimator(self) -> Allocation:
         judge, limits = self.judge, self.limits
         # Differences need far less budget than values, and a round needs one for each arm.
-        effort = judge.budget if self.is_small else max(256, 2 * judge.budget // len(self.arms))
+        effort = judge.budget if self.is_small else max(256, 2 * judge.budget // len(self.rows))
         scout = qBFAPInformationGain(
             self.model, target=judge.target, budget=min(effort, judge.budget), seed=judge.seed ^ 1
         )
@@ -184,7 +187,7 @@ class _Problem:
         matched = self.even if ours is equal else match(float(ours.value))
         base = self.estimate(0 * blocks) if self.pending.any() else None
         return Allocation(
-            arms=self.arms,
+            arms=self.rows.cpu(),
             counts=limits.counts(blocks),
             gain=_beyond(ours, base),
             equal_counts=limits.counts(self.even),
@@ -199,6 +202,8 @@ class _Problem:
         unpriced, size = replace(self.limits, price=np.ones_like(self.even)), int(self.even.sum())
         evenly = lambda total: replace(unpriced, total=total).split()
         most = int(min(self.limits.high.sum(), MAX_MATCH * size))
+        if not self.model.root.likelihood.traits(self.rows).aggregates:
+            most = min(most, (MAX_ROWS - int(self.pending.sum())) // self.limits.block)
         total = first_reaching(lambda n: gain(evenly(n)[None])[0] - goal, size, most, 0.005)
         return None if total is None else evenly(total)
 

@@ -13,7 +13,7 @@ from botorch_bfap.acquisition.information_gain import qBFAPInformationGain
 from botorch_bfap.acquisition.model import ParametricModel
 from botorch_bfap.base.inputs import MAX_COUNT, as_tensor, as_whole
 from botorch_bfap.beliefs.root import Root
-from botorch_bfap.design.checks import as_number, as_probability
+from botorch_bfap.design.checks import as_number, as_probability, rows_for
 from botorch_bfap.design.limits import Limits
 from botorch_bfap.design.search import first_reaching
 from botorch_bfap.design.text import plus_minus_each
@@ -160,8 +160,9 @@ class _Expectation(Target):
     def answer(
         self, model: ParametricModel, arms: Any, counts: Any, budget: int, seed: int
     ) -> Answer:
+        rows = rows_for(model, "arms", arms)
         acqf = qBFAPInformationGain(model, target=self, budget=budget, seed=seed)
-        estimate = acqf.estimate(model.rows(arms, "arms"), counts=counts)
+        estimate = acqf.estimate(rows, counts=counts)
         return Answer(estimate.value, estimate.error)
 
 

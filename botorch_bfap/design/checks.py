@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from botorch_bfap.acquisition.model import ParametricModel
 from botorch_bfap.base.inputs import as_counts, as_table, as_tensor
 
 
@@ -38,6 +39,13 @@ def as_arms(name: str, value: Any) -> Tensor:
     if not arms.numel():
         raise ValueError(f"{name} has shape {tuple(arms.shape)}: it is empty. Pass a row.")
     return arms
+
+
+def rows_for(model: ParametricModel, name: str, value: Any) -> Tensor:
+    """Return `K x d` rows, checked against the model and cast for it."""
+    if not isinstance(model, ParametricModel):
+        raise TypeError(f"model is a {type(model).__name__}. Pass ParametricModel(spec, X, Y).")
+    return model.rows(as_arms(name, value), name)
 
 
 def counts_by_arm(name: str, value: Any, arms: Tensor) -> Tensor:

@@ -205,7 +205,7 @@ def _name_ticks(ax: Axes, names: Sequence[str]) -> None:
 def _legend(ax: Axes) -> None:
     """A legend above the axes, where it can hide nothing."""
     # Left to itself, matplotlib drops every label that starts with an underscore.
-    drawn = [*ax.lines, *ax.collections, *ax.containers]
+    drawn: list[Any] = [*ax.lines, *ax.collections, *ax.containers]
     handles = [each for each in drawn if not re.match(UNLABELLED, str(each.get_label()))]
     labels = [each.get_label() for each in handles]
     place = {"loc": "lower left", "bbox_to_anchor": (0, 1), "ncols": 3, "frameon": False}

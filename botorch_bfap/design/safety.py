@@ -10,7 +10,7 @@ from torch import Tensor
 from botorch_bfap.acquisition.model import ParametricModel
 from botorch_bfap.base.inputs import as_table
 from botorch_bfap.base.numerics import in_blocks
-from botorch_bfap.design.checks import as_arms, as_number, as_probability
+from botorch_bfap.design.checks import as_arms, as_number, as_probability, rows_for
 from botorch_bfap.design.text import row_labels, table
 from botorch_bfap.priors.chart import Theta
 
@@ -77,12 +77,10 @@ def safe_doses(
         harm: `harm(theta, X)` gives one number per row. By default it is the mean outcome, which
             for a binary toxicity is its probability.
     """
-    if not isinstance(model, ParametricModel):
-        raise TypeError(f"model is a {type(model).__name__}. Pass a ParametricModel.")
     # A limit of 33, meant as a percentage, would allow everything.
     limit = (as_number if harm else as_probability)("limit", limit)
     doses, risk = as_arms("doses", doses), as_probability("risk", risk)
-    rows = model.rows(doses, "doses")
+    rows = rows_for(model, "doses", doses)
     if harm is None and model.num_outputs > 1:
         raise ValueError("The likelihood has several outcomes a row. Pass harm to say which hurts.")
     harm = harm or (lambda theta, X: model.spec.likelihood(theta, X).mean)  # type: ignore[union-attr]

@@ -21,6 +21,7 @@ NEGLIGIBLE = 1e-3
 STEP_LENGTHS = (0.3, 1.0, 2.5)
 #: Exchanges tried in a round, the most promising first.
 EXCHANGES = 30
+#: Rounds without progress that a search with unequal prices sits through.
 DETOURS = 4
 
 
@@ -103,7 +104,7 @@ def _newton_step(slope: Array, curvature: Array, low: Array, high: Array, share:
         np.zeros_like(share),
         jac=True,
         method="SLSQP",
-        bounds=optimize.Bounds(low - share, np.minimum(high, 1) - share),
+        bounds=optimize.Bounds(low - share, (np.minimum(high, 1) - share).clip(0)),
         constraints={"type": "eq", "fun": np.sum, "jac": np.ones_like},
         options={"ftol": 1e-12, "maxiter": 200},
     ).x
@@ -116,7 +117,8 @@ def exchange(objective: Objective, limits: Limits, blocks: Array) -> Array:
     get their turn too.
     """
     patience = DETOURS if np.ptp(limits.price) else 0
-    scored, visited, stale = {tuple(blocks): objective(blocks[None])[0]}, set(), 0
+    scored, stale = {tuple(blocks): objective(blocks[None])[0]}, 0
+    visited: set[tuple[float, ...]] = set()
     best = lambda keys: max(keys, key=scored.__getitem__)
     while stale <= patience and len(visited) < min(len(scored), MAX_ROUNDS):
         here, record = best(key for key in scored if key not in visited), max(scored.values())
@@ -134,9 +136,8 @@ def _exchanges(limits: Limits, blocks: Array, worth: Array) -> Iterator[Array]:
     advantage = worth[:, None] - worth
     for to, source in zip(*np.unravel_index(np.argsort(-advantage, None), advantage.shape)):
         moved = blocks.copy()
-        moved[source] -= max(
-            1, math.ceil((limits.price[to] - limits.spare(moved)) / limits.price[source])
-        )
+        owed = limits.price[to] - limits.spare(blocks)
+        moved[source] -= max(1, math.ceil(owed / limits.price[source]))
         if to != source and moved[source] >= limits.low[source] and moved[to] < limits.high[to]:
             moved[to] += limits.room(moved)[to]
             yield limits.rounded(moved)

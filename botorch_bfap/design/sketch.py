@@ -46,7 +46,7 @@ class Sketch:
         """A sketch, if the model has a Fisher information and the target has a score."""
         if root.is_finite or not root.likelihood.traits(rows).linearises:
             return None
-        lens = target and target.bind(root, budget)
+        lens = None if target is None else target.bind(root, budget)
         if isinstance(lens, Difference):
             return None
         sketch = Sketch(root, lens, rows, seed)
