@@ -124,7 +124,12 @@ class _Problem:
     """
 
     def __init__(
-        self, model: ParametricModel, judge: qBFAPInformationGain, rows: Tensor, limits: Limits, pending: Tensor
+        self,
+        model: ParametricModel,
+        judge: qBFAPInformationGain,
+        rows: Tensor,
+        limits: Limits,
+        pending: Tensor,
     ) -> None:
         self.model, self.judge, self.rows = model, judge, rows
         self.limits, self.pending = limits, pending

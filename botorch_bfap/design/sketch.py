@@ -23,8 +23,9 @@ class Sketch:
 
     def __init__(self, root: Root, lens: Lens | None, rows: Tensor, seed: int) -> None:
         self.root, self.lens, dim = root, lens, root.dim
-        # A dear score is that of a density: it needs many nodes, and varies little with the truth.
-        truths, pairs = (256, 16) if lens is None or lens.is_cheap else (32, 128)
+        # The score of a density needs many nodes, and varies little with the truth.
+        self.is_density = lens is not None and not lens.is_cheap and lens.detail >= 4
+        truths, pairs = (32, 128) if self.is_density else (256, 16)
         pairs = max(pairs, dim + 4)
         # One Sobol sequence makes truths and noise: two scrambles of it would not be independent.
         law = root.likelihood.traits(rows)
@@ -78,7 +79,7 @@ class Sketch:
         weights = z.new_full((len(z), 1, z.shape[1]), 1 / z.shape[1])
         belief = Belief([(weights, self.lens.read(self.root.theta(z)))])
         score = self.lens.score(belief)[:, None]
-        if not (self.lens.controls and self.lens.is_cheap):
+        if self.lens.controls is None or self.is_density:
             return score
         return torch.cat([score, belief.mean(self.lens.controls)], -1)
 
