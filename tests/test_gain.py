@@ -292,3 +292,12 @@ def test_a_thin_curved_ridge(noise):
     assert close(
         information_gain(ModelSpec(linear(3).prior, likelihood), None, column(1, 1)), truth
     )
+
+
+@pytest.mark.parametrize("dim, sd", [(12, 30.0), (30, 3.0)])
+def test_logistic_under_a_vague_prior(dim, sd):
+    """Orthogonal rows are independent, and each is worth nearly a bit."""
+    X = torch.linalg.qr(rows(dim, dim))[0]
+    nodes, weights = known.normal_grid(1, 4001)
+    each = known.table_gain(known.binary_table(special.expit(sd * nodes.T)), weights)
+    assert close(information_gain(logistic(dim, sd), None, X), dim * each)

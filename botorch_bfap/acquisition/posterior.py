@@ -130,7 +130,10 @@ def outcome_posterior(
     mixing = torch.eye(root.likelihood.traits(rows).width, dtype=rows.dtype, device=rows.device)
     mixing, offset = mixing if outputs is None else mixing[:, outputs], 0.0
     if isinstance(transform, ScalarizedPosteriorTransform):
-        mixing, offset = mixing @ transform.weights.to(rows)[:, None], transform.offset
+        mixing, offset = (
+            mixing @ torch.as_tensor(transform.weights).to(rows)[:, None],
+            transform.offset,
+        )
         transform = None
     posterior = OutcomePosterior(root, rows, noisy, mixing, offset, result_dtype(given, rows.dtype))
     return posterior if transform is None else transform(posterior=posterior, X=rows)

@@ -52,8 +52,14 @@ class Tally:
         """One batch's tally, for each of `size` batches."""
         if (audit := self.audit) is None:
             return Tally(self.value.expand(size))
-        tensors = (t.expand(size, *t.shape[1:]) for t in (audit.noise, audit.bias, audit.work))
-        return Tally(self.value.expand(size), Audit(*tensors, lambda _: audit.partition(0)))  # type: ignore[call-arg]
+        noise, bias, work = (
+            audit.noise.expand(size, -1),
+            audit.bias.expand(size),
+            audit.work.expand(size),
+        )
+        return Tally(
+            self.value.expand(size), Audit(noise, bias, work, lambda _: audit.partition(0))
+        )
 
 
 #: Batches, the weight of a tally for them, and the tally.

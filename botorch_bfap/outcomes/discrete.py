@@ -25,12 +25,12 @@ def is_log_zero(log_p: Tensor) -> Tensor:
     return (log_p - safe_log(log_p.new_zeros(()))).abs() < 1e-3
 
 
-def count_quantile(u: Tensor, mean: Tensor, slope: Tensor | float) -> Tensor:
+def count_quantile(u: Tensor, mean: Tensor, slope: Tensor) -> Tensor:
     """Quantile of the count with variance `mean * (1 + slope)`, for a slope in [-1/2, 0].
 
     That is the Binomial with p = -slope, and the Poisson at slope 0.
     """
-    u, mean, slope = torch.broadcast_tensors(u, mean.detach(), mean.new_zeros(()) + slope)
+    u, mean, slope = torch.broadcast_tensors(u, mean.detach(), slope)
     variance, skew, z = mean * (1 + slope), 1 + 2 * slope, normal_scores(u)
     sd = variance.sqrt().clamp_min(1)
     bend = (1 + 6 * slope * (1 + slope)) * (z**3 - 3 * z) / 24 - skew**2 * (2 * z**3 - 5 * z) / 36
@@ -167,7 +167,9 @@ class PoissonLaw(ExponentialLaw):
         return y * self.parameters[0] - self.mean - torch.lgamma(y + 1)
 
     def simulate(self, noise: Tensor, counts: Tensor) -> Tensor:
-        return count_quantile(noise[..., 0], self.mean * counts[:, None], 0.0)[..., None]
+        return count_quantile(noise[..., 0], self.mean * counts[:, None], noise.new_zeros(()))[
+            ..., None
+        ]
 
     def linearise(self, records: Tensor, counts: Tensor) -> list[tuple[Tensor, Tensor]]:
         expected = self.mean * counts[:, None]
@@ -268,4 +270,4 @@ class NegativeBinomialLaw(Law):
     def quantile(self, noise: Tensor) -> Tensor:
         logit, log_size = self.parameters
         rate = on_host(special.gammaincinv, log_size.exp(), noise[..., 0]) * logit.exp()
-        return count_quantile(noise[..., 1], rate, 0.0)
+        return count_quantile(noise[..., 1], rate, noise.new_zeros(()))

@@ -103,6 +103,10 @@ class Outcomes:
     records: Tensor  # B x R x k x S
 
     @property
+    def traits(self) -> Law:
+        return self.root.likelihood.traits(self.batch.X)
+
+    @property
     def flat(self) -> tuple[Tensor, Tensor]:
         """`P x 1 x k x S` records and `P x k` counts."""
         counts = self.batch.counts.repeat_interleave(self.records.shape[1], 0)

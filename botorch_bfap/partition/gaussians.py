@@ -21,7 +21,8 @@ from botorch_bfap.base.numerics import (
     squared_length,
     tilt,
 )
-from botorch_bfap.outcomes.law import on_host
+from botorch_bfap.beliefs.root import Root
+from botorch_bfap.outcomes.law import Law, on_host
 from botorch_bfap.partition.batch import Outcomes
 
 #: Regions take turns among this many rules, so that the rules' errors average out.
@@ -35,6 +36,15 @@ class Gaussians:
 
     def __getitem__(self, index: Tensor) -> "Gaussians":
         return Gaussians(self.mean[index], self.factor[index])
+
+    def toward(self, index: Tensor, other: "Gaussians", share: Tensor) -> "Gaussians":
+        """Move some of these a share of the way to others, unless those are not finite."""
+        share = (share * (other.mean.sum(-1) + other.log_peak[:, 0]).isfinite())[:, None]
+        mean = self.mean[index].lerp(other.mean.nan_to_num(0, 0, 0), share)
+        factor = self.factor[index].lerp(other.factor.nan_to_num(0, 0, 0), share[..., None])
+        return Gaussians(
+            self.mean.index_put((index,), mean), self.factor.index_put((index,), factor)
+        )
 
     @staticmethod
     def from_covariance(mean: Tensor, covariance: Tensor) -> "Gaussians":
@@ -110,6 +120,13 @@ def rule(count: int, dim: int, seed: int, turn: Tensor, like: Tensor) -> tuple[T
     return e.to(like)[index], weights.to(like)[index]
 
 
+def local_prior(root: Root, z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, precision and axes of the root's component nearest to each of `P x d` points."""
+    mixture = root.mixture
+    own = mixture.log_joint(z.detach()).argmax(-1) if len(mixture.weight) > 1 else slice(1)
+    return mixture.mean[own], mixture.precision[own], mixture.factor[own].mT
+
+
 def climb(
     outcomes: Outcomes,
     z: Tensor,
@@ -128,9 +145,7 @@ def climb(
             is then in their coordinates.
         search: Whether to pick each step's length by trial, as a start far from the mode needs.
     """
-    mixture, dim = outcomes.root.mixture, z.shape[-1]
-    own = mixture.log_joint(z.detach()).argmax(-1) if len(mixture.weight) > 1 else slice(1)
-    centre, prior, frame = mixture.mean[own], mixture.precision[own], mixture.factor[own].mT
+    (centre, prior, frame), dim = local_prior(outcomes.root, z), z.shape[-1]
     for done in range(steps):
         slope, curvature = _expand(outcomes, z, frame if done else frame * 0.02)
         slope, curvature = slope - prior @ (z - centre)[..., None], curvature + prior
@@ -173,7 +188,7 @@ def _expand(outcomes: Outcomes, z: Tensor, frame: Tensor) -> tuple[Tensor, Tenso
     Both come from secants, which cost one vectorised call of the likelihood and pass gradients
     in X. They only place nodes, so their error costs efficiency and never bias.
     """
-    if outcomes.root.likelihood.traits(outcomes.batch.X).linearises:
+    if outcomes.traits.linearises:
         slope, curvature = _by_fisher(outcomes, z)
     else:
         slope, curvature = _by_hessian(outcomes, z, frame.expand(len(z), -1, -1))
@@ -183,21 +198,27 @@ def _expand(outcomes: Outcomes, z: Tensor, frame: Tensor) -> tuple[Tensor, Tenso
     return slope.where(usable, 0.0), curvature.where(usable, 0.0)
 
 
-def _by_fisher(outcomes: Outcomes, z: Tensor) -> tuple[Tensor, Tensor]:
+def secants(outcomes: Outcomes, z: Tensor) -> tuple[Law, list[Tensor]]:
+    """The law at `P x d` points, and the `P x d x k` Jacobian of each varying parameter.
+
+    A parameter that all rows share, such as a noise level, has one column.
+    """
     nudge = torch.finfo(z.dtype).eps ** 0.4
     offsets = torch.nn.functional.pad(nudge * eye(z.shape[-1], z), (0, 0, 1, 0))
     law, _ = outcomes.law(outcomes.root.theta(z[:, None] + offsets))
-    terms = law.map(lambda p: p[:, :1]).linearise(*outcomes.flat)
+    tables = [compact(parameter, -1) for parameter in law.varying]
+    return law.map(lambda p: p[:, :1]), [(t[:, 1:] - t[:, :1]).mul_(1 / nudge) for t in tables]
+
+
+def _by_fisher(outcomes: Outcomes, z: Tensor) -> tuple[Tensor, Tensor]:
+    law, jacobians = secants(outcomes, z)
     slope = curvature = z.new_zeros(())
-    for parameter, (score, information) in zip(law.varying, terms):
-        # A parameter that all rows share, such as a noise level, is handled once.
-        rows, parameter = parameter.shape[-1], compact(parameter, -1)
-        if parameter.shape[-1] < rows:
+    for jacobian, (score, information) in zip(jacobians, law.linearise(*outcomes.flat)):
+        if jacobian.shape[-1] < score.shape[-1]:
             score, information = score.sum(-1, True), information.sum(-1, True)
-        jacobian = parameter[:, 1:] - parameter[:, :1]
-        slope = slope + jacobian @ score.mT
+        slope = slope + (jacobian * score).sum(-1, keepdim=True)
         curvature = curvature + (jacobian * information) @ jacobian.mT
-    return slope / nudge, curvature / nudge**2
+    return slope, curvature
 
 
 def _by_hessian(outcomes: Outcomes, z: Tensor, frame: Tensor) -> tuple[Tensor, Tensor]:

@@ -103,6 +103,7 @@ class Pool:
         A heavy source shows that the nodes miss part of the posterior.
         """
         assert self.nodes is not None and self.rarity is not None and self.plain.shared is not None
+        assert self.source_height is not None
         z = torch.cat([self.nodes.z, self.source[:, None]], 1)
         each = [component.frequency(z) for component in self.components]
         frequency = self.outcomes.root.proposal.log_prob(z) + math.log(len(self.shared))

@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from botorch_bfap.base.numerics import moments, ramp
-from botorch_bfap.partition import modes, ridges
+from botorch_bfap.partition import modes, propagation, ridges
 from botorch_bfap.partition.gaussians import Gaussians, climb, rule
 from botorch_bfap.partition.plan import Plan
 from botorch_bfap.partition.pooling import Pool
 from botorch_bfap.partition.posteriors import Posteriors
 
 MAX_COMPONENTS = 24
-MAX_REFIT_DIM = 24
+#: In more dimensions, weighted moments are noisier than the fit that they would replace.
+MAX_REFIT_DIM = 8
 #: Components for every region, when refinement is not best-first.
 EVEN_COMPONENTS = 2
 
@@ -68,15 +69,37 @@ class Sharpening:
         strength = ramp(self.coarseness / pool.shared.weights.square().sum(), 1.7, 2.5)
         if not strength.any():
             return
-        gaussians = climb(pool.outcomes, pool.source, 2)
-        pool = pool.with_nodes(gaussians, *self._rule(everywhere, 1), strength)
+        gaussians, is_curved = climb(pool.outcomes, pool.source, 2), everywhere >= 0
+        pooled = self._start(pool, gaussians, strength)
+        if self.need.any() and propagation.applies(pool.outcomes.traits):
+            need = self._common_need()
+            (index,) = self._afford(need * self.coarseness, 1).nonzero(as_tuple=True)
+            if len(index):
+                better, is_linear = propagation.propagate(
+                    pool.outcomes.take(index), pool.source[index]
+                )
+                is_curved = is_curved.index_put((index,), ~is_linear)
+                pooled = self._start(pool, gaussians.toward(index, better, need[index]), strength)
+        rivals = self._rivals(pooled, everywhere, everywhere >= 0)
+        unseen = self._follow_ridges(pooled, is_curved, *rivals)
+        self._add_components(pooled, everywhere, unseen, *rivals)
+
+    def _start(self, pool: Pool, gaussians: Gaussians, strength: Tensor) -> Pool:
+        """Give every region its first local nodes, and see which need more."""
+        pool = pool.with_nodes(gaussians, *self._rule(self.stages[0].index, 1), strength)
         self.stages[0].posteriors, doubt = pool.weighed
-        self.coarseness = pool.weighed[0].concentration + doubt.square()
-        self.missed = doubt - pool.weighed[0].concentration
+        posteriors = self.stages[0].posteriors
+        self.coarseness = posteriors.concentration + doubt.square()
+        self.missed = doubt - posteriors.concentration
         #: From 0 to 1, how much of each region's answer is still open to a better posterior.
-        self.need = self._worthwhile(self._lack(self.coarseness, pool.weighed[0]))
-        rivals = self._rivals(pool, everywhere, everywhere >= 0)
-        self._add_components(pool, everywhere, self._follow_ridges(pool, *rivals), *rivals)
+        self.need = self._worthwhile(self._lack(self.coarseness, posteriors))
+        return pool
+
+    def _common_need(self) -> Tensor:
+        """Where many regions fail, those that passed were lucky, and keeping them is a bias."""
+        failing = (self.mass * self.need.reshape_as(self.mass)).sum(-1)
+        common = ramp(failing, 0.2, 0.4).repeat_interleave(self.mass.shape[1])
+        return self.need.maximum(common * self.stages[0].share)
 
     def _rule(self, index: Tensor, times: int, shift: int = 0) -> tuple[Tensor, Tensor]:
         plan = self.plan
@@ -126,7 +149,9 @@ class Sharpening:
         self.need = self._worthwhile((self.need - taken).clamp_min(0) + left_open)
         return taken
 
-    def _follow_ridges(self, pool: Pool, start: Tensor, is_rival: Tensor) -> Tensor:
+    def _follow_ridges(
+        self, pool: Pool, is_curved: Tensor, start: Tensor, is_rival: Tensor
+    ) -> Tensor:
         """Return which regions are still to be searched for other modes."""
         taken, root = torch.zeros_like(self.need), pool.outcomes.root
         times = 3 if root.dim <= 12 else 2
@@ -137,10 +162,7 @@ class Sharpening:
         ):
             if not self.need.any():
                 break
-            # Where many regions fail, those that passed were lucky, and keeping them is a bias.
-            failing = (self.mass * self.need.reshape_as(self.mass)).sum(-1)
-            common = ramp(failing, 0.2, 0.4).repeat_interleave(self.mass.shape[1]) * (1 - taken)
-            need, gaussians = self.need.maximum(common), pool.components[0].gaussians
+            need, gaussians = self._common_need() * is_curved, pool.components[0].gaussians
             axes, stiff = find_axes(gaussians)
             need = need * stiff.any(-1)
             (rows,) = (is_rival & (need > 0)).nonzero(as_tuple=True)
@@ -165,12 +187,13 @@ class Sharpening:
         self, pool: Pool, index: Tensor, unseen: Tensor, start: Tensor, is_rival: Tensor
     ) -> None:
         """Add a Gaussian a round: at another mode if one shows, or else at the weighted moments."""
-        # Moments can only look better than a followed ridge, or than a Newton fit in many
-        # dimensions, by missing part of the posterior.
-        refits = unseen & (self.plan.dim <= MAX_REFIT_DIM)
+        refits = self.plan.dim <= MAX_REFIT_DIM
         for done in range(1, MAX_COMPONENTS if self.plan.best_first else EVEN_COMPONENTS):
             is_rival = is_rival & unseen[index]
-            urgency = (self.need * self.coarseness * refits)[index] + is_rival
+            # A Gaussian can only look better than a followed ridge by missing part of it.
+            urgency = (self.need * self.coarseness * unseen)[index] * (
+                refits or done < 4
+            ) + is_rival
             if not urgency.any():
                 return
             urgency = urgency * (done < MAX_COMPONENTS - 1)
@@ -182,14 +205,11 @@ class Sharpening:
             if not len(kept):
                 return
             index, pool, start, is_rival = index[kept], pool[kept], start[kept], is_rival[kept]
-            gaussians = _by_moments(pool)
+            gaussians = _by_moments(pool) if refits else pool.components[0].gaussians
             if is_rival.any():
                 (rivals,) = is_rival.nonzero(as_tuple=True)
                 peaks = climb(pool.outcomes.take(rivals), start[rivals], 7, search=True)
-                gaussians = Gaussians(
-                    gaussians.mean.index_put((rivals,), peaks.mean),
-                    gaussians.factor.index_put((rivals,), peaks.factor),
-                )
+                gaussians = gaussians.toward(rivals, peaks, torch.ones_like(peaks.mean[:, 0]))
             strength = torch.ones_like(start[:, 0])
             pool = pool.with_nodes(gaussians, *self._rule(index, 2, done), strength)
             self._offer(index, *pool.weighed, forced=is_rival)

@@ -37,7 +37,8 @@ class Splitting:
         self, index: Tensor, point: Tensor, wanted: Tensor, plan: Plan
     ) -> tuple[Regions, list[Stage]]:
         """Survey regions of some batches, in blocks that share what is left of the budget."""
-        batch, parts, first = self.batch[index], [], []
+        batch, parts = self.batch[index], []
+        first: list[Stage] = []
         left, waiting = plan.budget - self.work[index], wanted.sum(-1)
         size = plan.block(batch.X.shape[1])
         for own, chosen in zip(point.split(size, 1), wanted.split(size, 1)):

@@ -95,7 +95,7 @@ def _normaliser(values: Tensor, mass: Tensor) -> Callable[[Tensor], Tensor]:
             beyond = torch.searchsorted(knots, flat.detach(), right=True)
             edges = torch.special.ndtr(grid[0] + (torch.stack([above, beyond]) - 0.5) / 8).to(v)
             turn = (arange(v.shape[-2], v) * (5**0.5 - 1) / 2 + 0.5).frac()
-            spread = normal_scores(torch.lerp(*edges, turn.expand(v.shape[:-1]).flatten()))
+            spread = normal_scores(edges[0].lerp(edges[1], turn.expand(v.shape[:-1]).flatten()))
             scores = spread.where(beyond > above + 1, scores)
         return scores.T.reshape(v.shape)
 

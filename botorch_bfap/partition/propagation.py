@@ -1,0 +1,58 @@
+"""Expectation propagation, for posteriors that one-sided outcomes leave far from their modes.
+
+Under a vague prior, a binary outcome or a zero count is a wall and not a peak, so curvature at a
+point says little. Here each row is instead replaced by the Gaussian factor in its natural parameter
+that reproduces the mean and variance that the row itself would give.
+"""
+
+from torch import Tensor
+
+from botorch_bfap.base.numerics import arange, cholesky, invert_lower, moments
+from botorch_bfap.outcomes.law import ExponentialLaw, Law
+from botorch_bfap.partition.batch import Outcomes
+from botorch_bfap.partition.gaussians import Gaussians, local_prior, secants
+
+SWEEPS, POINTS, DAMPING = 8, 24, 0.6
+
+
+def applies(traits: Law) -> bool:
+    return isinstance(traits, ExponentialLaw) and traits.linearises and len(traits.varying) == 1
+
+
+def propagate(outcomes: Outcomes, z: Tensor) -> tuple[Gaussians, Tensor]:
+    """Fit from `P x d` starts. Also say where the natural parameters are linear in theta."""
+    centre, prior, _ = local_prior(outcomes.root, z)
+    records, counts = outcomes.flat
+    grid = ((arange(POINTS, z) - (POINTS - 1) / 2) * (9 / POINTS))[:, None]
+    for sweep in range(SWEEPS):
+        law, (jacobian,) = secants(outcomes, z)
+        eta = law.parameters[0]
+        if not sweep:
+            first = jacobian
+            ((score, information),) = law.linearise(records, counts)
+            precision, pull = information, score + information * eta
+        factor = cholesky(prior + (jacobian * precision) @ jacobian.mT)
+        colour = invert_lower(factor)
+        slope = jacobian @ (pull - precision * eta).mT - prior @ (z - centre)[..., None]
+        step = (colour.mT @ colour @ slope).mT
+        # Rows have their say before the first step, which would otherwise run through their walls.
+        step = step * min(1.0, sweep / 2)
+        z, mean = z + step[:, 0], eta + step @ jacobian
+        variance = (colour @ jacobian).square().sum(1, keepdim=True) + 1e-20
+
+        # Each row's marginal, with its own Gaussian factor swapped for its true likelihood.
+        offset = variance.sqrt() * grid
+        own = type(law)(mean + offset, *law.parameters[1:])
+        assert isinstance(own, ExponentialLaw)
+        rest = (1 / variance - precision).maximum(1e-6 / variance)
+        log_weights = records[..., 0] * offset - counts[:, None] * own.log_normaliser
+        log_weights = log_weights - offset * (pull - precision * mean + rest * offset / 2)
+        shift, spread = moments(log_weights.mT.softmax(-1), offset.mT[..., None])
+        shift, spread = shift.mT, spread[..., 0].mT + variance / 100
+        new = (1.01 / spread - rest).clamp_min(0)
+        new_pull = pull + (new - precision) * mean + (new + rest) * shift
+        precision, pull = precision.lerp(new, DAMPING), pull.lerp(new_pull, DAMPING)
+    is_linear = (jacobian - first).detach().norm(dim=(1, 2)) <= 1e-4 * first.detach().norm(
+        dim=(1, 2)
+    )
+    return Gaussians(z, factor), is_linear
