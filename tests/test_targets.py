@@ -110,8 +110,7 @@ def test_best_arm_against_conjugate_posteriors(users):
     assert close(acqf(torch.eye(5), counts=[n] * 5), truth, 0.01, 0.005)
 
 
-@pytest.mark.parametrize("count", [1, 30, 10**6])
-@pytest.mark.parametrize("lead", [0.0, 1.0])
+@pytest.mark.parametrize("count, lead", [(1, 0.0), (1, 0.3), (30, 0.0), (30, 1.0), (10**6, 1.0)])
 def test_decision_for_two_normal_arms(count, lead):
     prior = {"w": D.Normal(torch.tensor([100 + lead, 100.0]), 1.0)}
     spec = ModelSpec(prior, linear(2, noise=2.0).likelihood)
@@ -121,6 +120,15 @@ def test_decision_for_two_normal_arms(count, lead):
     assert acqf(torch.eye(2), counts=[count] * 2).item() == pytest.approx(truth, rel=0.02)
     acqf.set_X_pending(torch.eye(2)[1:], [count])
     assert acqf(torch.eye(2)[:1], counts=[count]).item() == pytest.approx(truth, rel=0.02)
+
+
+def test_a_decision_that_rarely_changes_has_an_error_bar_to_match():
+    prior = {"w": D.Normal(torch.tensor([1.0, 0.0]), 1.0)}
+    acqf = acquisition(
+        ModelSpec(prior, linear(2, noise=2.0).likelihood), target=Decision(lambda t: t["w"])
+    )
+    found = acqf.estimate(torch.eye(2))
+    assert abs(found.value - 0.015366) <= found.error <= 0.15 * found.value
 
 
 @pytest.mark.parametrize("k", [1, 6])

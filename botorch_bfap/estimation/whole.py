@@ -32,7 +32,8 @@ class Whole:
 
     def __call__(self, batch: Batch) -> Tally:
         batch = batch.checked(self.root.likelihood.traits(batch.X).aggregates)
-        most, rows = self.plan.budget // 2, batch.X.shape[1]
+        lens, rows = self.scorer.lens, batch.X.shape[1]
+        most = self.plan.budget // (2 if lens is None or lens.is_cheap else 8)
         outcomes = count_outcomes(self.root, batch, self.alone, most)
         rest, spent = torch.ones_like(outcomes), torch.zeros_like(outcomes)
         terms: list[Term] = []
@@ -136,7 +137,8 @@ class Whole:
         """The error that no replicate shows: the root's own, the score's own, and rounding."""
         share = 0.0 if self.root.is_finite else 3e-4 / self.root.fit.efficiency
         share += self.scorer.lens.slack if self.scorer.lens else 0.0
-        return share * value.abs() + 64 * torch.finfo(value.dtype).eps
+        floor = self.scorer.lens.floor if self.scorer.lens else 0.0
+        return share * value.abs() + floor + 64 * torch.finfo(value.dtype).eps
 
     def _refuse_unresolved(self, coarseness: Tensor, missed: Tensor, value: Tensor) -> None:
         if not value.isfinite().all():

@@ -167,6 +167,47 @@ class StudentLaw(Law):
         return self.parameters[0], (2 * self.parameters[1]).exp() * (1 + 4 / self.df)
 
 
+class WeibullLaw(Law):
+    """Parameters: the log scale and log shape."""
+
+    linearises = True
+    link = ExpTransform()
+    tail = 0.6
+
+    @staticmethod
+    def read(distribution: Any) -> tuple[Tensor, ...]:
+        return distribution.scale.log(), once_per_value(torch.log, distribution.concentration)
+
+    @cached_property
+    def shape(self) -> Tensor:
+        return once_per_value(torch.exp, self.parameters[1])
+
+    @property
+    def mean(self) -> Tensor:
+        return (self.parameters[0] + torch.lgamma(1 + 1 / self.shape)).exp()
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        log_hazard = ((safe_log(y) - self.parameters[0]) * self.shape).clamp_max(60)
+        return log_hazard - log_hazard.exp() + (self.parameters[1] - safe_log(y))
+
+    def quantile(self, noise: Tensor) -> Tensor:
+        return (self.parameters[0] + (-noise[..., 0].log()).log() / self.shape).exp()
+
+    def linearise(self, records: Tensor, counts: Tensor) -> list[tuple[Tensor, Tensor]]:
+        n, log_hazard = (
+            counts[:, None],
+            (safe_log(records[..., 0]) - self.parameters[0]) * self.shape,
+        )
+        surprise = log_hazard.exp() - 1
+        return [
+            (n * self.shape * surprise, n * self.shape**2),
+            (n * (1 - log_hazard * surprise), 1.82 * n),
+        ]
+
+    def spread(self) -> tuple[Tensor, Tensor]:
+        return self.parameters[0] - 0.577 / self.shape, 1.645 / self.shape**2
+
+
 class GammaLaw(ExponentialLaw):
     """Parameters: the log shape and log rate. Record: the sums of y and of log y."""
 

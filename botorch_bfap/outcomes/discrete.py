@@ -179,6 +179,9 @@ class PoissonLaw(ExponentialLaw):
         top = self.mean.detach().amax(1) * counts
         return (top + 4 * top.sqrt() + 3 * counts.sign() + 1).floor()
 
+    def reach(self) -> Tensor:
+        return self.levels(self.mean.new_ones(()))
+
     def log_base(self, records: Tensor, counts: Tensor) -> Tensor:
         y = records[..., 0]
         return (torch.xlogy(y, counts[:, None]) - torch.lgamma(y + 1)).sum(-1)
@@ -266,6 +269,10 @@ class NegativeBinomialLaw(Law):
         logit, size = self.parameters[0], self.parameters[1].exp()
         ways = torch.lgamma(size + y) - torch.lgamma(size) - torch.lgamma(y + 1)
         return ways - y * softplus(-logit) - size * softplus(logit)
+
+    def reach(self) -> Tensor:
+        mean, scale = self.mean.detach(), 1 + self.parameters[0].detach().exp()
+        return (mean + 4 * (mean * scale).sqrt() + 6 * scale).amax(1)
 
     def quantile(self, noise: Tensor) -> Tensor:
         logit, log_size = self.parameters

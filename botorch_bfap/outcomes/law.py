@@ -119,6 +119,10 @@ class Law:
         """The `B x R` term that turns `log_likelihood` into the log probability of levels."""
         return records.new_zeros(records.shape[:2])
 
+    def reach(self) -> Tensor | None:
+        """For a count with no upper limit, `B x k` values that it hardly ever exceeds."""
+        return None
+
     def spread(self) -> tuple[Tensor, Tensor] | None:
         """A rough centre and variance of a continuous outcome, before the `link`."""
         return None

@@ -25,6 +25,7 @@ FAMILIES: dict[type, type[Law]] = {
     D.LogNormal: continuous.LogNormalLaw,
     D.Normal: continuous.NormalLaw,
     D.StudentT: continuous.StudentLaw,
+    D.Weibull: continuous.WeibullLaw,
 }
 
 

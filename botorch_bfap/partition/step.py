@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from botorch_bfap.base.numerics import LOG_ZERO, arange, compact, ramp, safe_log
 from botorch_bfap.beliefs.root import Root
@@ -35,7 +36,8 @@ def can_step(root: Root, batch: Batch) -> bool:
     traits = root.likelihood.traits(batch.X)
     if batch.X.shape[1] > 1 or traits.width > 1:
         return False
-    return traits.spread() is not None or traits.levels(batch.counts[:1]) is not None
+    known = traits.spread(), traits.reach(), traits.levels(batch.counts[:1])
+    return any(each is not None for each in known)
 
 
 def grid_size(law: Law, beliefs: Beliefs, fineness: float = 1.0) -> int:
@@ -56,7 +58,15 @@ class Step:
     def of(law: Law, beliefs: Beliefs, fineness: float) -> "Step":
         groups, _, rows = law.parameters[0].shape
         like = law.parameters[0]
-        if (spread := law.spread()) is None:
+        if (reach := law.reach()) is not None:
+            # Every whole number near zero, and then steps of about one standard deviation.
+            x = arange(min(MAX_LEVELS, int((5 * reach.max().clamp_max(1e6)) ** 0.5) + 9), like)
+            x = x[:, None, None, None]
+            bend = softplus(x - 5, beta=2)
+            y, volume = x + 0.2 * bend**2, 1 + 0.4 * bend * torch.sigmoid(2 * (x - 5))
+            beyond = x >= ((5 * reach.amax(0)).sqrt().floor() + 9)
+            log_probability = (law.log_prob(y) + volume.log()).masked_fill(beyond, LOG_ZERO)
+        elif (spread := law.spread()) is None:
             levels = law.levels(like.new_ones(1, rows))
             assert levels is not None
             y = arange(min(MAX_LEVELS, int(levels.max())), like)[:, None, None, None]

@@ -91,9 +91,18 @@ class Decision(Target):
             return torch.cat([u.amax(-1, keepdim=True), own, *bent], -1)
 
         score = lambda belief: belief.mean().amax(-1)
+        wrong = float(root.reference.weights @ (advantage(values).amax(-1) > 0).to(values))
+        floor = float(regret) / max(1.0, wrong * budget / 16) ** 2
         accuracy = 1e-4 * float(regret), 0.005
         # The few regions of the pool path would miss the rare outcomes that change a decision.
-        return Lens(lambda theta: advantage(read(theta)), score, controls, accuracy, is_cheap=False)
+        return Lens(
+            lambda theta: advantage(read(theta)),
+            score,
+            controls,
+            accuracy,
+            is_cheap=False,
+            floor=floor,
+        )
 
 
 class Similarity(Target):

@@ -54,6 +54,8 @@ class Lens:
     moves: bool = False
     #: The share of the gain by which the score itself may be off.
     slack: float = 0.0
+    #: A gain that outcomes too rare to be met may hold.
+    floor: float = 0.0
 
 
 class Target:
