@@ -119,6 +119,15 @@ def test_a_model_beyond_the_estimator_is_refused():
         gain(lambda t, X: D.Normal((60 * X @ t["w"]).sin(), 1e-3), batch=torch.eye(2))
 
 
+def test_a_spike_that_no_node_finds_is_refused_and_not_scored_as_nothing():
+    def mostly_precise(t, X):
+        parts = D.Normal(torch.stack([X @ t["w"], 0 * X[:, 0]], -1), torch.tensor([1e-6, 1.0]))
+        return D.MixtureSameFamily(D.Categorical(torch.tensor([0.9, 0.1]).expand(len(X), 2)), parts)
+
+    with pytest.raises(UnresolvedError, match="too narrow"):
+        gain(mostly_precise, batch=X[:1], budget=256)
+
+
 def test_a_failed_change_leaves_the_pending_rows():
     acqf = acquisition(logistic(2), X_pending=X, pending_counts=[2] * 4)
     before = acqf(X[:1])

@@ -1,16 +1,42 @@
 """Look among the shared nodes for modes that a region's Gaussians have missed."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
 from botorch_bfap.partition.gaussians import climb, height
+from botorch_bfap.partition.ledger import Ledger
 from botorch_bfap.partition.pooling import Pool
 
 #: A mode is looked for among this many of the highest shared nodes.
 LEADERS = 24
 
 
-def suspects(pool: Pool) -> tuple[Tensor, Tensor]:
+@dataclass(frozen=True)
+class Rivals:
+    start: Tensor  # P x d
+    found: Tensor  # P, whether the start lies on another mode
+
+
+@torch.no_grad()
+def find_rivals(ledger: Ledger, pool: Pool, index: Tensor) -> Rivals:
+    """Search the pool's regions, which lie at `index` in the ledger."""
+    # Where many shared nodes count, they already cover every mode.
+    found = (pool.plain.concentration > 1 / 30) | (ledger.need[index] > 0)
+    if not found.any():
+        return Rivals(pool.source, found)
+    scores, is_suspect = _suspects(pool)
+    found &= is_suspect
+    found &= ledger.batch_mean(ledger.spread(index, found))[index] > 0.02
+    (rows,) = found.nonzero(as_tuple=True)
+    if not len(rows):
+        return Rivals(pool.source, found)
+    start = pool.source.index_put((rows,), pool.shared.z[scores[rows].argmax(-1)])
+    return Rivals(start, found.index_put((rows,), _lies_beyond_valley(pool, rows, start[rows])))
+
+
+def _suspects(pool: Pool) -> tuple[Tensor, Tensor]:
     """`P x N` scores of the shared nodes, and whether each region's best is a suspect.
 
     A suspect is among the highest nodes, though the Gaussians say that it should be far lower.
@@ -28,7 +54,7 @@ def suspects(pool: Pool) -> tuple[Tensor, Tensor]:
     return scores, higher < LEADERS
 
 
-def lies_beyond_valley(pool: Pool, rows: Tensor, start: Tensor) -> Tensor:
+def _lies_beyond_valley(pool: Pool, rows: Tensor, start: Tensor) -> Tensor:
     """Whether the posterior dips on the way from each start to the nearest Gaussian."""
     gaussians = [component.gaussians[rows] for component in pool.components]
     nearest = torch.stack([each.distance(start[:, None])[:, 0] for each in gaussians]).argmin(0)

@@ -11,10 +11,10 @@ from botorch_bfap.base.numerics import arange, cholesky, invert_lower, log_diago
 from botorch_bfap.beliefs.root import FOLDS, Nodes, Root
 from botorch_bfap.partition.average import Average
 from botorch_bfap.partition.gaussians import rule
+from botorch_bfap.partition.ledger import gather
 from botorch_bfap.partition.listing import Listing
 from botorch_bfap.partition.plan import Plan
 from botorch_bfap.partition.posteriors import Posteriors
-from botorch_bfap.partition.sharpening import gather
 from botorch_bfap.partition.splitting import Splitting
 from botorch_bfap.priors.chart import Theta
 

@@ -16,10 +16,11 @@ from botorch_bfap.base.errors import refuse_rounded
 from botorch_bfap.base.noise import Stream, uniforms
 from botorch_bfap.beliefs.root import Nodes, Root
 from botorch_bfap.partition.batch import Batch, Outcomes, log_likelihood
+from botorch_bfap.partition.ledger import Ledger, Stage, gather
 from botorch_bfap.partition.plan import Plan
 from botorch_bfap.partition.pooling import Pool
 from botorch_bfap.partition.posteriors import Posteriors, reweight
-from botorch_bfap.partition.sharpening import Sharpening, Stage, gather
+from botorch_bfap.partition.sharpening import sharpen
 
 #: Maps posteriors to a row of numbers each: the gain, then columns that the caller defines.
 Score = Callable[[Posteriors, Nodes], Tensor]
@@ -73,17 +74,19 @@ class Surveyor:
             plain,
             sources.flatten(0, 1),
         )
-        sharp = Sharpening(pool, point, weight, allowance - wanted.sum(-1), plan)
+        ledger = Ledger(plain, point, weight, allowance - wanted.sum(-1), plan)
+        if not root.is_finite:
+            sharpen(ledger, pool)
         if not is_smooth and batch.X.requires_grad:
             # An outcome that cannot move with X must carry the gradient in its mass.
-            evidence = gather(sharp.stages, lambda part: part.log_evidence[:, None])
+            evidence = gather(ledger.stages, lambda part: part.log_evidence[:, None])
             weight = weight * (evidence - evidence.detach()).exp().reshape_as(weight)
-        scores = gather(sharp.stages, lambda part: self.score(part, shared))
-        quality = (t.detach().reshape_as(weight) for t in (sharp.coarseness, sharp.missed))
+        scores = gather(ledger.stages, lambda part: self.score(part, shared))
+        quality = (t.detach().reshape_as(weight) for t in (ledger.coarseness, ledger.missed))
         regions = Regions(
             point, weight, scores.unflatten(0, point.shape), *quality, records.detach()
         )  # type: ignore[call-arg]
-        return regions, sharp.stages, sharp.left
+        return regions, ledger.stages, ledger.left
 
     def _simulate(self, batch: Batch, point: Tensor, seed: int) -> tuple[Tensor, Tensor, Tensor]:
         """Each point's records, its weight, and the parameter behind it."""

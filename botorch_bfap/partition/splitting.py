@@ -9,9 +9,9 @@ from botorch_bfap.base.numerics import arange, ramp
 from botorch_bfap.beliefs.root import Root
 from botorch_bfap.partition.average import Average
 from botorch_bfap.partition.batch import Batch
+from botorch_bfap.partition.ledger import Stage
 from botorch_bfap.partition.plan import Plan
 from botorch_bfap.partition.regions import Regions, Score, Surveyor
-from botorch_bfap.partition.sharpening import Stage
 
 SLABS = 8
 
