@@ -53,7 +53,8 @@ class Pool:
         )
         if count_outcomes(root, pending, whole.alone, most) <= most:
             base = whole.listed(pending, Listing.of(root, pending, whole.alone))[0]
-            shared = whole.alone if lens else root.shared(plan.shared_alone // 2, plan.seed)
+            size = plan.shared_alone // (4 if type(traits) is BernoulliLaw else 2)
+            shared = whole.alone if lens else root.shared(size, plan.seed)
             return Pool(
                 whole,
                 pending,
@@ -130,7 +131,7 @@ class Pool:
 
     def _binary(self, law: BernoulliLaw, rough: bool = False) -> Tensor:
         logit = law.parameters[0]
-        gain = binary_information(logit.float() if rough else logit, self.beliefs)
+        gain = binary_information(logit, self.beliefs, torch.float32 if rough else logit.dtype)
         return torch.stack([gain, torch.zeros_like(gain), torch.ones_like(gain)])
 
     def _normal(self, law: NormalLaw) -> Tensor:

@@ -112,17 +112,20 @@ class Step:
         return missed, trust
 
 
-def binary_information(logit: Tensor, beliefs: Beliefs) -> Tensor:
+def binary_information(logit: Tensor, beliefs: Beliefs, dtype: torch.dtype) -> Tensor:
     """I(theta; y | pending outcomes) for each Bernoulli candidate, from `G x n x C` logits.
 
     This is `Step.information` in a few passes over one table, for the commonest kind of pool.
     """
+    logit = logit.to(dtype, copy=True).clamp_(-40, 40)
     weights, mass = beliefs.weights.to(logit), beliefs.mass.to(logit)
-    logit = logit.clamp(-60, 60)
-    p = logit.sigmoid()
-    # p log p + (1 - p) log(1 - p), with one logarithm.
-    certainty = torch.addcmul(p.log(), p - 1, logit)
-    within = (mass[:, None] @ weights).flatten() @ certainty.flatten(0, 1)
+    overall, p = mass[:, None] @ weights, logit.sigmoid()
+    # p log p + (1 - p) log(1 - p) = log p - (1 - p) logit. The logarithm is the dear part, and
+    # opposite nodes of a Gaussian have one weight, so they can share it.
+    half = p.shape[1] // 2
+    log_p = (p if beliefs.standard is None else p[:, :half] * p[:, half:]).log()
+    within = overall[..., : log_p.shape[1]].flatten() @ log_p.flatten(0, 1)
+    within = within + overall.flatten() @ (p - 1).mul_(logit).flatten(0, 1)
     mean = (weights @ p).flatten(0, 1)
     return within - mass.flatten() @ (mean * safe_log(mean) + (1 - mean) * safe_log(1 - mean))
 
