@@ -86,7 +86,8 @@ class Stream:
 
     def __init__(self, model: Regression, owner: str, size: int) -> None:
         self.model, self.posterior = model, posterior(model)
-        self.generator = torch.Generator().manual_seed(zlib.crc32(owner.encode()))
+        self._seed = zlib.crc32(owner.encode())
+        self.generator = torch.Generator().manual_seed(self._seed)
         self.draws, seconds = timed(lambda: self.posterior.sample(size, self.generator))
         self.seconds_per_draw = seconds / size
         self.taken = 0
@@ -96,3 +97,8 @@ class Stream:
         if start + count <= len(self.draws):
             return self.draws[start : start + count]
         return self.draws[torch.arange(start, start + count) % len(self.draws)]
+
+    def rewind(self) -> None:
+        """Hand out the same draws and noise again."""
+        self.taken = 0
+        self.generator.manual_seed(self._seed + 1)

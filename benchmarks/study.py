@@ -8,7 +8,7 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from benchmarks.baselines import BASELINES
+from benchmarks.baselines import BASELINES, Baseline
 from benchmarks.draws import Stream
 from benchmarks.measure import (
     Rows,
@@ -63,15 +63,26 @@ def _ours(model: Regression, objective: str, X: Tensor) -> tuple[Tensor, dict[st
     return value, {"warm": seconds / len(X), "alone": alone, "cold": cold}
 
 
+def _alike(
+    baseline: Baseline, draws: Stream, objective: str, sizes: tuple[int, int], X: Tensor
+) -> Tensor:
+    """Score every batch on the same random numbers, as we do: that helps to rank them."""
+    values = []
+    for batch in X.split(1):
+        draws.rewind()
+        values.append(baseline(draws, batch, objective, sizes))
+    return torch.cat(values)
+
+
 def _rivals(
     model: Regression, objective: str, X: Tensor, quick: bool
 ) -> Iterator[tuple[str, Tensor, dict[str, float]]]:
     for name, baseline in BASELINES.items():
         draws, sizes = stream(model, name, quick), baseline.sizes(0.05 if quick else 1)
-        run = partial(baseline, draws, objective=objective, sizes=sizes)
-        alone, taken = warm(partial(run, X[:1]), 0.05)[1], draws.taken
+        run = partial(_alike, baseline, draws, objective, sizes)
+        alone = warm(partial(run, X[:1]), 0.05)[1]
         value, seconds = timed(partial(run, X))
-        drawing, seconds = (draws.taken - taken) * draws.seconds_per_draw / len(X), seconds / len(X)
+        drawing, seconds = draws.taken * draws.seconds_per_draw, seconds / len(X)
         times = {"warm": seconds, "alone": alone, "draws": drawing, "cold": seconds + drawing}
         yield name, value, times
 
