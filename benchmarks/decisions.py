@@ -33,7 +33,7 @@ def allocations(quick: bool) -> Rows:
     for data, model in models.items():
         for name, target in TARGETS.items():
             plan, seconds = timed(partial(allocate, model, arms, 10**6, target=target))
-            task = f"1,000,000 users over {len(arms)} arms after {data}, for the {name}"
+            task = f"1,000,000 users over {len(arms)} arms after {data}; target: {name}"
             result = f"an equal split needs {plan.equal_size:,}" if plan.equal_size else ""
             rows.append({"task": task, "seconds": seconds, "result": result})
     return rows

@@ -167,7 +167,7 @@ class _Problem:
             slack = TRUST * abs(claim[1]) + np.ptp(claim) + float(found.error)
             if not abs(claim[1] - float(found.value)) <= slack:
                 return None
-        return self.report(blocks, ours, partial(self.sketched_match, fresh))
+        return self.report(blocks, ours, partial(self.sketched_match, fresh, lead))
 
     def by_estimator(self) -> Allocation:
         judge, limits = self.judge, self.limits
@@ -212,12 +212,15 @@ class _Problem:
         total = first_reaching(lambda n: gain(evenly(n)[None])[0] - goal, size, most, 0.005)
         return None if total is None else evenly(total)
 
-    def sketched_match(self, sketch: Objective, goal: float) -> Array | None:
+    def sketched_match(self, sketch: Objective, lead: Answer, goal: float) -> Array | None:
         """`match` on the sketch, shifted to agree with the estimator near the answer."""
         shifted = lambda blocks, value: self.match(sketch, goal + sketch(blocks[None])[0] - value)
         guess = shifted(self.even, float(self.equal.value))
         if guess is None:
             return self.match(self.judged, goal)
+        if lead.error > TRUST * lead.value:
+            # The goal itself is less certain than the sketch.
+            return guess
         return shifted(guess, self.judged(guess[None])[0])
 
 
