@@ -12,6 +12,7 @@ from torch import Tensor
 from botorch_bfap.base.errors import UnresolvedError
 from botorch_bfap.base.numerics import arange, safe_log
 from botorch_bfap.beliefs.root import Root
+from botorch_bfap.gp.probit import normal_cdf
 from botorch_bfap.partition.batch import Batch
 from botorch_bfap.partition.pending import Beliefs
 from botorch_bfap.partition.step import Step, can_step, candidate_law
@@ -23,6 +24,51 @@ from botorch_bfap.targets.target import Belief, Lens
 REACH = 5.0
 #: The share of a gain that four cumulants of each posterior may miss.
 CUMULANT_SLACK = 0.02
+
+
+@dataclass(frozen=True)
+class Levels:
+    """For n latent values, the probability of J levels of the outcome at G values of z."""
+
+    grid: Tensor  # G
+    table: Tensor  # n x G x J, summing to one over the levels
+    #: For each of the n, whether the levels reach and resolve its outcomes.
+    is_complete: Tensor
+
+    @staticmethod
+    def exist(root: Root, rows: Tensor) -> bool:
+        return can_step(root, Batch(rows[:, None], torch.ones_like(rows[:, :1])))
+
+    @staticmethod
+    def of(root: Root, rows: Tensor, fineness: int = 1) -> "Levels":
+        """For `n x 2` rows of mean and standard deviation."""
+        grid = (arange(32 * fineness + 1, rows) / (16 * fineness) - 1) * REACH
+        mass = _mass(grid)
+        beliefs = Beliefs({"z": grid[None, :, None]}, mass[None, None], rows.new_ones(1, 1))
+        step = Step.of(candidate_law(root, beliefs, rows)[0], beliefs, fineness)
+        table = step.probability[:, 0].permute(2, 1, 0)
+        total = table.sum(-1, keepdim=True)
+        return Levels(grid, table / total, (total[..., 0] - 1).abs() @ mass < 0.02)
+
+    @property
+    def marginal(self) -> Tensor:
+        """`n x J` probabilities of the levels."""
+        return _mass(self.grid) @ self.table
+
+    @property
+    def explained(self) -> Tensor:
+        """The variance of E[z | outcome], for each of the n."""
+        moment = (_mass(self.grid) * self.grid) @ self.table
+        return (moment.square() / (self.marginal + 1e-15)).sum(-1)
+
+    @property
+    def is_smooth(self) -> Tensor:
+        """For each of the n, whether neighbours on the grid share most of their outcomes."""
+        return self.table.diff(dim=1).abs().sum(-1) @ _mass(self.grid)[1:] < 0.8
+
+
+def _mass(grid: Tensor) -> Tensor:
+    return (-grid.square() / 2).softmax(0)
 
 
 @dataclass(frozen=True)
@@ -49,23 +95,16 @@ class CumulantChannel:
 
     sd: Tensor  # T
     weights: Tensor  # T
-    grid: Tensor | None = None  # G values of z. Without them, the target is z itself.
-    table: Tensor | None = None  # T x G x J probabilities of the outcome's levels
+    #: Without these, the target is z itself.
+    levels: Levels | None = None
 
     @staticmethod
     def of(root: Root, rows: Tensor, weights: Tensor) -> "CumulantChannel":
         """For the outcomes at `T x 2` rows of mean and standard deviation."""
-        if can_step(root, Batch(rows[:, None], torch.ones_like(rows[:, :1]))):
-            for fineness in (1, 2, 4, 8):
-                grid = (arange(40 * fineness + 1, rows) / (20 * fineness) - 1) * REACH
-                mass = (-grid.square() / 2).softmax(0)
-                beliefs = Beliefs({"z": grid[None, :, None]}, mass[None, None], rows.new_ones(1, 1))
-                law = candidate_law(root, beliefs, rows)[0]
-                table = Step.of(law, beliefs, fineness).probability[:, 0].permute(2, 1, 0)
-                total = table.sum(-1, keepdim=True)
-                jump = (table / total).diff(dim=1).abs().sum(-1) @ mass[1:]
-                if ((total[..., 0] - 1).abs() @ mass).max() < 0.02 and jump.max() < 0.8:
-                    return CumulantChannel(rows[:, 1], weights, grid, table / total)
+        for fineness in (1, 2, 4, 8) if Levels.exist(root, rows) else ():
+            levels = Levels.of(root, rows, fineness)
+            if (levels.is_complete & levels.is_smooth).all():
+                return CumulantChannel(rows[:, 1], weights, levels)
         raise UnresolvedError(
             "The outcomes at target_X have too many likely values to tabulate. "
             "Pass latent=True to Predictions, to ask about the latent function there."
@@ -74,38 +113,42 @@ class CumulantChannel:
     def lens(self, loadings: Tensor) -> Lens:
         """For the targets' `k x T` loadings on one batch's theta."""
         rho = loadings / self.sd
-        residual = (1 - rho.square().sum(0)).clamp_min(0)
-
-        def score(belief: Belief) -> Tensor:
-            m1, m2 = belief.mean(), belief.mean(torch.square)
-            m3, m4 = belief.mean(lambda u: u * u * u), belief.mean(lambda u: u.square().square())
-            k2, k3 = m2 - m1**2, m3 - 3 * m1 * m2 + 2 * m1**3
-            k4 = m4 - 4 * m1 * k3 - 6 * m1**2 * k2 - m1**4 - 3 * k2**2
-            variance = k2.clamp_min(0) + residual + 1e-9
-            # The series diverges for shapes far from a Gaussian, so they are held near one.
-            skew, kurtosis = (2 * (k / 2).tanh() for k in (k3 / variance**1.5, k4 / variance**2))
-            return self._divergence(m1, variance, skew, kurtosis) @ self.weights
-
-        controls = lambda u: (u.square() @ self.weights)[..., None]
         read = lambda theta: theta["z"] @ rho
+        score = lambda belief: self._score(belief, 1 - rho.square().sum(0))
+        controls = lambda u: (u.square() @ self.weights)[..., None]
         return Lens(read, score, controls, ACCURACY, detail=1, finer=2, slack=CUMULANT_SLACK)
+
+    def alone(self, candidates: Levels, rho: Tensor) -> Tensor:
+        """The gain from each of C single rows with nothing pending, given `C x T` correlations."""
+        mass = candidates.marginal
+        weights = candidates.table.mT * _mass(candidates.grid) / (mass[..., None] + 1e-30)
+        belief = Belief([(weights, candidates.grid[:, None] * rho[:, None])])
+        residual = (1 - rho.square()).repeat_interleave(mass.shape[1], 0)
+        return (mass * self._score(belief, residual).reshape_as(mass)).sum(-1)
+
+    def _score(self, belief: Belief, residual: Tensor) -> Tensor:
+        """Of P beliefs about theta . rho, to which e adds the `residual` variance."""
+        m1, m2 = belief.mean(), belief.mean(torch.square)
+        m3, m4 = belief.mean(lambda u: u * u * u), belief.mean(lambda u: u.square().square())
+        k2, k3 = m2 - m1**2, m3 - 3 * m1 * m2 + 2 * m1**3
+        k4 = m4 - 4 * m1 * k3 - 6 * m1**2 * k2 - m1**4 - 3 * k2**2
+        variance = k2.clamp_min(0) + residual.clamp_min(0) + 1e-9
+        # The series diverges for shapes far from a Gaussian, so they are held near one.
+        skew, kurtosis = (2 * (k / 2).tanh() for k in (k3 / variance**1.5, k4 / variance**2))
+        return self._divergence(m1, variance, skew, kurtosis) @ self.weights
 
     def _divergence(self, mean: Tensor, variance: Tensor, skew: Tensor, kurtosis: Tensor) -> Tensor:
         """Of the target's posterior from its prior: `P x T`."""
-        if self.grid is None or self.table is None:
+        if self.levels is None:
             negentropy = skew.square() / 12 + kurtosis.square() / 48
             return (mean.square() + variance - 1 - variance.log()) / 2 + negentropy
+        grid, table = self.levels.grid, self.levels.table
         # No posterior may be so narrow that it falls between the grid's points.
-        variance = (variance**3 + ((self.grid[1] - self.grid[0]) / 2) ** 6) ** (1 / 3)
+        variance = (variance**3 + ((grid[1] - grid[0]) / 2) ** 6) ** (1 / 3)
         mean, variance, skew, kurtosis = (t.T[..., None] for t in (mean, variance, skew, kurtosis))
-        t = (self.grid - mean.clamp(-REACH, REACH)) * variance.rsqrt()
+        t = (grid - mean.clamp(-REACH, REACH)) * variance.rsqrt()
         tt = t * t
         shape = 1 + skew / 6 * t * (tt - 3) + kurtosis / 24 * (tt * (tt - 6) + 3)
-        after = (((tt.clamp_max(100) / -2).exp() * shape) @ self.table).clamp_min(0)
+        after = (((tt.clamp_max(100) / -2).exp() * shape) @ table).clamp_min(0)
         after = after / after.sum(-1, keepdim=True)
-        before = (-self.grid.square() / 2).softmax(0) @ self.table
-        return (after * (safe_log(after) - safe_log(before)[:, None])).sum(-1).T
-
-
-def normal_cdf(x: Tensor) -> Tensor:
-    return torch.erfc(x * -(0.5**0.5)) / 2
+        return (after * (safe_log(after) - safe_log(self.levels.marginal)[:, None])).sum(-1).T

@@ -161,7 +161,8 @@ class LatentTargetEngine(_WhitenedEngine[Pending]):
             return self.paths.anchors
         assert isinstance(target, Predictions)
         anchors, weights = target.target_X.to(like), target.weights.to(like).clone()
-        rows = whitened_rows(self.process.at(anchors[:, None]))[:, 0]
+        #: The mean and standard deviation of each target.
+        rows = self.rows = whitened_rows(self.process.at(anchors[:, None]))[:, 0]
         if target.latent:
             self.channel = CumulantChannel(rows[:, 1], weights)
         elif self.whitened.is_probit:

@@ -24,8 +24,8 @@ from botorch_bfap.estimation.estimator import Engine
 from botorch_bfap.gp.engine import ProcessEngine
 from botorch_bfap.gp.gaussian import GaussianEngine, MaxValueEngine
 from botorch_bfap.gp.latent import LatentEngine, LatentTargetEngine
-from botorch_bfap.gp.probit import ProbitEngine
 from botorch_bfap.gp.process import LatentProcess, Noise, Process
+from botorch_bfap.gp.steps import StepEngine
 from botorch_bfap.targets.predictions import Predictions
 from botorch_bfap.targets.quantities import MaxValue
 from botorch_bfap.targets.target import Target
@@ -54,12 +54,11 @@ def engine(
 
 
 def _latent_kind(model: Model, target: Predictions | MaxValue | None) -> type[ProcessEngine]:
-    if isinstance(target, Predictions) and target.joint:
-        return LatentEngine
-    about_labels = isinstance(target, Predictions) and not target.latent
-    if type(model.likelihood) is BernoulliLikelihood and (target is None or about_labels):
-        return ProbitEngine
-    return LatentEngine if target is None else LatentTargetEngine
+    if isinstance(target, Predictions):
+        return LatentEngine if target.joint else StepEngine
+    if target is None:
+        return StepEngine if type(model.likelihood) is BernoulliLikelihood else LatentEngine
+    return LatentTargetEngine
 
 
 def members(model: Model) -> list[Model]:
