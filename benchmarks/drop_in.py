@@ -144,18 +144,16 @@ def _variance_picks(model: SingleTaskGP, pool: Tensor, targets: Tensor, q: int) 
 
 
 def pool_time(quick: bool) -> str:
-    """The time to pick 16 of 10,000 candidates for 256 targets.
-
-    qNIPV is stopped after four picks. Its later ones cost no less, as each rescans the pool.
-    """
-    model, _, _, pool, targets = _pool_problem(0, quick)
-    ours = timed(lambda: _our_picks(model, pool, targets, 16))[1]
+    """The time to pick 16 of 10,000 candidates for 256 targets."""
+    (model, _, _, pool, targets), q = _pool_problem(0, quick), 2 if quick else 16
+    ours = timed(lambda: _our_picks(model, pool, targets, q))[1]
     peer = qNegIntegratedPosteriorVariance(model, targets)
-    (picks, _), theirs = timed(lambda: optimize_acqf_discrete(peer, 4, pool, max_batch_size=32))
-    agree = torch.equal(picks, _variance_picks(model, pool, targets, 4))
-    header = ["BFAP, 16 picks", "qNIPV, first 4 picks", "ratio", "ratio a pick"]
-    line = [duration(ours), duration(theirs), f"{theirs / ours:.1f}", f"{4 * theirs / ours:.0f}"]
-    return f"{table(header, [line])}\n\nThe shortcut to qNIPV's picks gives the same: {agree}."
+    # Small calls are its fastest, and keep its fantasy models small.
+    (picks, _), theirs = timed(lambda: optimize_acqf_discrete(peer, q, pool, max_batch_size=32))
+    agree = torch.equal(picks, _variance_picks(model, pool, targets, q))
+    line = [duration(ours), duration(theirs), f"{theirs / ours:.1f}"]
+    summary = table(["BFAP", "qNIPV", "ratio"], [line])
+    return f"{summary}\n\nThe shortcut to qNIPV's picks gives the same: {agree}."
 
 
 def pool_error(quick: bool) -> str:
