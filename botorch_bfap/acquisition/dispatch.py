@@ -101,7 +101,8 @@ class Subject:
         if isinstance(self.model, ParametricModel):
             return self.model.rows(X, name)
         if self.parts:
-            return [part.rows(X, name) for part in self.parts][0]  # noqa: RUF015
+            first, *_ = (part.rows(X, name) for part in self.parts)
+            return first
         X = as_rows(name, X, self.like.dtype, self.like.device)
         if X.numel() and X.shape[-1] not in self._probes:
             with torch.inference_mode(False), torch.no_grad():

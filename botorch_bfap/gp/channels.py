@@ -106,8 +106,9 @@ class CumulantChannel:
             if (levels.is_complete & levels.is_smooth).all():
                 return CumulantChannel(rows[:, 1], weights, levels)
         raise UnresolvedError(
-            "The outcomes at target_X have too many likely values to tabulate. "
-            "Pass latent=True to Predictions, to ask about the latent function there."
+            "The outcomes at target_X cannot be tabulated: they have too many likely values, or "
+            "come from a family that has no grid. Pass latent=True to Predictions, to ask about "
+            "the latent function there."
         )
 
     def lens(self, loadings: Tensor) -> Lens:

@@ -122,7 +122,7 @@ class MaxValueEngine(GaussianEngine):
 
     @property
     def regions(self) -> int:
-        return max(1, round(64 * (self.budget / DEFAULT_BUDGET) ** 0.6)) if self.budget > 16 else 1
+        return min(self.budget, max(16, round(64 * (self.budget / DEFAULT_BUDGET) ** 0.6)))
 
     def _bind(self) -> Tensor:
         assert isinstance(self.target, MaxValue)
