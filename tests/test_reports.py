@@ -225,5 +225,5 @@ def test_the_scale_of_y_does_not_matter_with_fixed_noise(target):
 
 
 def test_the_benchmarks_run(capsys):
-    drop_in.main(["--quick"])
+    drop_in.main(["--quick", "pharmacokinetics", "logistic", "pool-time", "modes"])
     assert "gives the same: True" in capsys.readouterr().out
