@@ -9,12 +9,12 @@ from ax.api.configs import ChoiceParameterConfig, RangeParameterConfig
 from botorch.acquisition.input_constructors import get_acqf_input_constructor
 from botorch.acquisition.objective import ScalarizedPosteriorTransform
 from botorch.exceptions import BotorchWarning
-from gp_models import data, exact_gp
 from gpytorch.likelihoods import BernoulliLikelihood
 from torch.distributions import Bernoulli, Normal
 
 from botorch_bfap import ModelSpec, ParametricModel, information_gain, qBFAPInformationGain
 from botorch_bfap.ax import generation_strategy, register
+from tests.gp_models import data, exact_gp
 
 DOSES = [1.0, 2.5, 10.0, 40.0, 250.0]
 SPEC = ModelSpec(

@@ -22,7 +22,10 @@ from botorch.models.deterministic import GenericDeterministicModel
 from botorch.models.transforms import ChainedOutcomeTransform, Log, Normalize, Standardize
 from botorch.models.transforms.input import InputPerturbation
 from botorch.models.transforms.outcome import Bilog
-from gp_models import (
+from gpytorch.likelihoods import GaussianLikelihood, SoftmaxLikelihood
+
+from botorch_bfap import MaxValue, Predictions, Quantity, information_gain, qBFAPInformationGain
+from tests.gp_models import (
     Lines,
     closed_form,
     closed_form_predictive,
@@ -35,9 +38,6 @@ from gp_models import (
     rand,
     variational_gp,
 )
-from gpytorch.likelihoods import GaussianLikelihood, SoftmaxLikelihood
-
-from botorch_bfap import MaxValue, Predictions, Quantity, information_gain, qBFAPInformationGain
 
 X, TARGETS = rand(5, 2), rand(3, 2, seed=1)
 

@@ -4,7 +4,10 @@ import math
 
 import pytest
 import torch
-from gp_models import (
+from torch.distributions import MultivariateNormal
+
+from botorch_bfap import MaxValue, Predictions, information_gain, qBFAPInformationGain
+from tests.gp_models import (
     Lines,
     closed_form,
     entropy,
@@ -15,9 +18,6 @@ from gp_models import (
     normals,
     rand,
 )
-from torch.distributions import MultivariateNormal
-
-from botorch_bfap import MaxValue, Predictions, information_gain, qBFAPInformationGain
 
 X, TARGETS = rand(3, 2), rand(4, 2, seed=1)
 

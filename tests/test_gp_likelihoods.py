@@ -3,15 +3,6 @@
 import pytest
 import torch
 from botorch.models.transforms import Standardize
-from gp_models import (
-    entropy,
-    enumerated,
-    latent_draws,
-    max_value_information,
-    outcome_table,
-    rand,
-    variational_gp,
-)
 from gpytorch import likelihoods
 from torch.distributions import Normal
 
@@ -21,6 +12,15 @@ from botorch_bfap import (
     UnresolvedError,
     information_gain,
     qBFAPInformationGain,
+)
+from tests.gp_models import (
+    entropy,
+    enumerated,
+    latent_draws,
+    max_value_information,
+    outcome_table,
+    rand,
+    variational_gp,
 )
 
 TARGETS = rand(16, 2, seed=1)

@@ -5,7 +5,11 @@ import math
 import pytest
 import torch
 from botorch.optim import optimize_acqf
-from gp_models import (
+from gpytorch.likelihoods import PoissonLikelihood, StudentTLikelihood
+from torch.distributions import Bernoulli, Normal
+
+from botorch_bfap import MaxValue, ModelSpec, ParametricModel, Predictions, qBFAPInformationGain
+from tests.gp_models import (
     closed_form,
     closed_form_predictive,
     entropy,
@@ -17,10 +21,6 @@ from gp_models import (
     rand,
     variational_gp,
 )
-from gpytorch.likelihoods import PoissonLikelihood, StudentTLikelihood
-from torch.distributions import Bernoulli, Normal
-
-from botorch_bfap import MaxValue, ModelSpec, ParametricModel, Predictions, qBFAPInformationGain
 
 PRIOR = {"w": Normal(torch.zeros(3), 1.0)}
 LOGISTIC = ModelSpec(PRIOR, lambda theta, X: Bernoulli(logits=X @ theta["w"]))

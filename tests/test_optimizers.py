@@ -17,10 +17,10 @@ from botorch.optim import (
 )
 from botorch.optim.optimize import optimize_acqf_list
 from botorch.optim.optimize_mixed import optimize_acqf_mixed_alternating
-from gp_models import closed_form, exact_gp, gp_ensemble, rand, variational_gp
 from torch.distributions import Bernoulli, Normal
 
 from botorch_bfap import MaxValue, ModelSpec, ParametricModel, Predictions, qBFAPInformationGain
+from tests.gp_models import closed_form, exact_gp, gp_ensemble, rand, variational_gp
 
 BOUNDS = torch.tensor([[0.0, 0.0], [1.0, 1.0]], dtype=torch.float64)
 LEVELS = torch.linspace(0, 1, 6, dtype=torch.float64)

@@ -11,16 +11,6 @@ from botorch.acquisition.input_constructors import get_acqf_input_constructor
 from botorch.acquisition.penalized import PenalizedAcquisitionFunction
 from botorch.models import ModelList, SingleTaskMultiFidelityGP
 from botorch.optim import optimize_acqf, optimize_acqf_discrete
-from gp_models import (
-    closed_form,
-    closed_form_predictive,
-    data,
-    exact_gp,
-    gaussian,
-    gp_ensemble,
-    rand,
-    variational_gp,
-)
 from gpytorch.likelihoods import BetaLikelihood, Likelihood
 from torch.distributions import Bernoulli, Normal
 from torch.overrides import TorchFunctionMode
@@ -33,6 +23,16 @@ from botorch_bfap import (
     Predictions,
     information_gain,
     qBFAPInformationGain,
+)
+from tests.gp_models import (
+    closed_form,
+    closed_form_predictive,
+    data,
+    exact_gp,
+    gaussian,
+    gp_ensemble,
+    rand,
+    variational_gp,
 )
 
 BOUNDS = torch.tensor([[0.0, 0.0], [1.0, 1.0]], dtype=torch.float64)
