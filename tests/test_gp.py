@@ -249,13 +249,13 @@ def test_max_value_of_one_point_is_its_latent_value():
 def test_minimising_mirrors_maximising():
     (inputs, Y), points = data(), rand(20, 2)
     flip = ScalarizedPosteriorTransform(torch.tensor([-1.0]))
-    truth = qBFAPInformationGain(exact_gp(inputs, -Y), target=MaxValue(points))(X[:, None])
+    truth = qBFAPInformationGain(exact_gp(inputs, -Y), target=MaxValue(points)).estimate(X[:, None])
     for options in (
         {"target": MaxValue(points, maximize=False)},
         {"target": MaxValue(points), "posterior_transform": flip},
     ):
         value = qBFAPInformationGain(exact_gp(inputs, Y), **options)(X[:, None])
-        torch.testing.assert_close(value, truth, rtol=0.03, atol=0.01)
+        assert ((value - truth.value).abs() < 1.5 * truth.error).all()
 
 
 def perturbed():

@@ -156,7 +156,8 @@ def test_the_likelihood_sees_the_latent_value_before_any_outcome_transform():
     assert information_gain(plain, None, TARGETS[:2]) == information_gain(scaled, None, TARGETS[:2])
 
 
-def test_counts_too_high_to_tabulate_are_refused():
-    model = variational_gp(likelihoods.PoissonLikelihood(), shift=500.0)
+def test_outcomes_too_sharp_to_tabulate_are_refused():
+    model = variational_gp(student())
+    model.likelihood.noise = 1e-4
     with pytest.raises(UnresolvedError, match="latent=True"):
         qBFAPInformationGain(model, target=Predictions(TARGETS))
