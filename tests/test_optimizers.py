@@ -87,7 +87,13 @@ def test_each_optimizer_beats_random_batches_and_restores_pending_rows(name, opt
         ("linear", None),
         ("ensemble", None),
         *((name, Predictions(TARGETS)) for name in MODELS),
-        ("exact", MaxValue(TARGETS)),
+        pytest.param(
+            "exact",
+            MaxValue(TARGETS),
+            marks=pytest.mark.xfail(
+                raises=RuntimeWarning, reason="Each path's maximum has a kink.", strict=False
+            ),
+        ),
     ],
 )
 def test_lbfgsb_finishes_without_retries(name, target, sequential):
