@@ -88,7 +88,9 @@ class Whole:
 
     def coarse(self, batch: Batch, spent: Tensor) -> Splitting:
         score = partial(self.scorer, audit=self.audit)
-        return Splitting(self.root, batch, self.plan, score, self.scorer.controls, spent)
+        return Splitting(
+            self.root, batch, self.plan, score, self.scorer.controls, self.scorer.width, spent
+        )
 
     def refined(self, splitting: Splitting) -> Tally:
         splitting = copy.copy(splitting)

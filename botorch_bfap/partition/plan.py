@@ -53,9 +53,9 @@ class Plan:
     def local(self) -> int:
         return self.effective * max(8, math.ceil(1.25 * self.dim)) // 8
 
-    def block(self, rows: int) -> int:
-        """Regions of one batch to survey at once, so that memory stays bounded."""
-        most = 2**23 // (self.local * (rows + self.dim**2 // 4) + self.shared)
+    def block(self, numbers: int) -> int:
+        """Regions of a batch to survey at once, given the numbers kept for each local node."""
+        most = 2**23 // (self.local * (numbers + self.dim**2 // 4) + self.shared)
         return max(16, min(1 << most.bit_length() >> 1, max(256, self.pool_regions)))
 
     @property

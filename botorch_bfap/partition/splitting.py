@@ -20,9 +20,20 @@ class Splitting:
     """A partition of the outcomes of B batches. It starts coarse, and can be refined many times."""
 
     def __init__(
-        self, root: Root, batch: Batch, plan: Plan, score: Score, controls: int, spent: Tensor
+        self,
+        root: Root,
+        batch: Batch,
+        plan: Plan,
+        score: Score,
+        controls: int,
+        width: int,
+        spent: Tensor,
     ) -> None:
-        """The `controls` columns of the score that follow the gain must have mean zero."""
+        """The `controls` columns of the score that follow the gain must have mean zero.
+
+        The score reads `width` numbers from each node, and `spent` is the work already done.
+        """
+        self.width = width
         self.batch, self.controls, self.slabs = batch, controls, min(SLABS, plan.coarse)
         self.surveyor = Surveyor(root, self.slabs, score)
         #: Regions in each slab. A fraction fades the last one in.
@@ -40,7 +51,7 @@ class Splitting:
         batch, parts = self.batch[index], []
         first: list[Stage] = []
         left, waiting = plan.budget - self.work[index], wanted.sum(-1)
-        size = plan.block(batch.X.shape[1])
+        size = plan.block(batch.X.shape[1] + self.width)
         for own, chosen in zip(point.split(size, 1), wanted.split(size, 1)):
             allowance = (left * chosen.sum(-1)) // waiting.clamp_min(1)
             regions, stages, unused = self.surveyor(batch, own, chosen, plan, allowance)

@@ -21,7 +21,7 @@ from botorch_bfap.targets.entropy import continuous_lens, label_lens
 from botorch_bfap.targets.quantities import mean_outcomes, quantity_lens
 from botorch_bfap.targets.target import Belief, Difference, Lens, Target, checked, in_one_group
 
-MAX_TARGETS = 4096
+MAX_TARGETS, MAX_LEVELS = 4096, 40_000
 ACCURACY = (3e-5, 0.006)
 #: Past this many nats about theta, an outcome is too sharp to be told by a list of levels.
 SHARP = 2.5
@@ -101,6 +101,11 @@ class _Channel:
             return _Channel(root, batch, *list_outcomes(law, batch.counts, levels), never)
 
         def with_levels(size: int) -> tuple["_Channel", Tensor]:
+            if size * len(batch) > MAX_LEVELS:
+                raise ValueError(
+                    f"target_X has {len(batch):,} rows, whose outcomes need {size} levels each. "
+                    f"Pass at most {MAX_LEVELS // size:,}: a random subset gives nearly the same mean."
+                )
             records, mass = _quadrature(root, batch, size)
             table = log_likelihood(law, invalid, records, batch.counts)
             log_posterior = table + nodes.weights.log()
