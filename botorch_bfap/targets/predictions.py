@@ -104,7 +104,7 @@ class _Channel:
             if size * len(batch) > MAX_LEVELS:
                 raise ValueError(
                     f"target_X has {len(batch):,} rows, whose outcomes need {size} levels each. "
-                    f"Pass at most {MAX_LEVELS // size:,}: a random subset gives nearly the same mean."
+                    f"Pass at most {MAX_LEVELS // size:,}: a random subset will do."
                 )
             records, mass = _quadrature(root, batch, size)
             table = log_likelihood(law, invalid, records, batch.counts)
