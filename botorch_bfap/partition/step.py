@@ -103,7 +103,9 @@ class Step:
         """
         regions = self.beliefs.mass.abs().to(mass).flatten()
         missed = regions @ (mass.sum(0) - 1).abs().flatten(0, 1)
-        trust = 1 - ramp(missed, 0.01, 0.02)
+        # Node by node, a grid that is too coarse cannot look right by luck.
+        aliased = self.average((self.probability.sum(0) - 1).abs()).flatten(0, 1)
+        trust = 1 - ramp(regions @ aliased, 0.012, 0.024)
         if not self.beliefs.is_exact:
             after = (self.average(self.probability.square(), 2) / mass.clamp_min(1e-15)).sum(0)
             loss = after - self.beliefs.weights.square().sum(-1, keepdim=True).to(mass)
