@@ -71,10 +71,6 @@ class Ledger:
         means = (self.mass * values.reshape_as(self.mass)).sum(-1)
         return means.repeat_interleave(self.mass.shape[1])
 
-    def common_need(self) -> Tensor:
-        """Where many regions fail, those that passed were lucky, and keeping them is a bias."""
-        return self.need.maximum(ramp(self.batch_mean(self.need), 0.2, 0.4) * self.stages[0].share)
-
     def afford(self, urgency: Tensor, cost: int) -> Tensor:
         """Pay for the regions of greatest impact that each batch can afford, and mark them."""
         impact = urgency.detach().reshape_as(self.mass) * self.mass.detach()
@@ -90,6 +86,11 @@ class Ledger:
         self.coarseness = posteriors.concentration + doubt.square()
         self.missed = doubt - posteriors.concentration
         self._set_need(self._lack(self.coarseness, posteriors))
+        # A heavy source shows only in the region that drew it, but its neighbours miss as much.
+        # So where several regions fail, those that passed were lucky, and keeping them is a bias.
+        unlucky = self.batch_mean(ramp(doubt, 0.15, 0.4))
+        common = ramp(self.batch_mean(self.need), 0.1, 0.25).maximum(ramp(unlucky, 0.02, 0.04))
+        self.need = self.need.maximum(common)
 
     def offer(self, index: Tensor, posteriors: Posteriors, doubt: Tensor, claim: Tensor) -> Tensor:
         """Let new posteriors take a share `claim` of some regions if they are better, or all of

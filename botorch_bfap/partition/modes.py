@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from botorch_bfap.partition.gaussians import climb, height
+from botorch_bfap.partition.gaussians import Gaussians, climb, height
 from botorch_bfap.partition.ledger import Ledger
 from botorch_bfap.partition.pooling import Pool
 
@@ -15,25 +15,39 @@ LEADERS = 24
 
 @dataclass(frozen=True)
 class Rivals:
-    start: Tensor  # P x d
-    found: Tensor  # P, whether the start lies on another mode
+    """For each of P regions, whether another mode was found, and the Gaussian there if so."""
+
+    found: Tensor
+    start: Tensor  # P x d, the shared node that led to it
+    gaussians: Gaussians
 
 
-@torch.no_grad()
 def find_rivals(ledger: Ledger, pool: Pool, index: Tensor) -> Rivals:
     """Search the pool's regions, which lie at `index` in the ledger."""
-    # Where many shared nodes count, they already cover every mode.
-    found = (pool.plain.concentration > 1 / 30) | (ledger.need[index] > 0)
-    if not found.any():
-        return Rivals(pool.source, found)
-    scores, is_suspect = _suspects(pool)
-    found &= is_suspect
-    found &= ledger.batch_mean(ledger.spread(index, found))[index] > 0.02
-    (rows,) = found.nonzero(as_tuple=True)
-    if not len(rows):
-        return Rivals(pool.source, found)
-    start = pool.source.index_put((rows,), pool.shared.z[scores[rows].argmax(-1)])
-    return Rivals(start, found.index_put((rows,), _lies_beyond_valley(pool, rows, start[rows])))
+    gaussians = pool.components[0].gaussians
+    with torch.no_grad():
+        # Where many shared nodes count, they already cover every mode.
+        found = (pool.plain.concentration > 1 / 30) | (ledger.need[index] > 0)
+        if found.any():
+            scores, is_suspect = _suspects(pool)
+            found &= is_suspect
+            found &= ledger.batch_mean(ledger.spread(index, found))[index] > 0.02
+        (rows,) = found.nonzero(as_tuple=True)
+        if not len(rows):
+            return Rivals(found, pool.source, gaussians)
+        start = pool.source.index_put((rows,), pool.shared.z[scores[rows].argmax(-1)])
+        rows = rows[_lies_beyond_valley(pool, rows, start[rows])]
+    found = torch.zeros_like(found)
+    if len(rows):
+        outcomes = pool.outcomes.take(rows)
+        peaks = climb(outcomes, start[rows], 7, search=True)
+        # A valley may be only the inside of a bend, and a mode may hold next to nothing.
+        gaps = [part.gaussians[rows].distance(peaks.mean[:, None]) for part in pool.components]
+        log_mass = (height(outcomes, peaks.mean[:, None]) - peaks.log_peak)[:, 0]
+        matters = log_mass > pool.weighed[0].log_evidence[rows] - 7
+        found[rows] = matters & (torch.cat(gaps, 1).amin(-1) > 2)
+        gaussians = gaussians.toward(rows, peaks, torch.ones_like(log_mass))
+    return Rivals(found, start, gaussians)
 
 
 def _suspects(pool: Pool) -> tuple[Tensor, Tensor]:

@@ -62,11 +62,11 @@ class Pool:
     source: Tensor  # P x d: the parameter behind each outcome, an exact draw from its posterior
     components: tuple[Component, ...] = ()
     nodes: LocalNodes | None = None
-    source_height: Tensor | None = None  # P
+    source_fit: Tensor | None = None  # P x 2
     rarity: Tensor | None = None  # P x N
 
     def __getitem__(self, index: Tensor) -> "Pool":
-        assert self.nodes is not None and self.rarity is not None and self.source_height is not None
+        assert self.nodes is not None and self.rarity is not None and self.source_fit is not None
         return Pool(
             self.outcomes.take(index),
             self.shared,
@@ -75,7 +75,7 @@ class Pool:
             self.source[index],
             tuple(component[index] for component in self.components),
             self.nodes[index],
-            self.source_height[index],
+            self.source_fit[index],
             self.rarity[index],
         )
 
@@ -86,24 +86,21 @@ class Pool:
         component = Component(gaussians, safe_log(strength * e.shape[1])[:, None], e.shape[1])
         log_volume = weights.log() + squared_length(e) / 2 - gaussians.log_peak
         z = torch.cat([gaussians.place(e), self.source[:, None]], 1)
-        nodes, source_height = LocalNodes.at(self.outcomes, z, log_volume)
+        nodes, source_fit = LocalNodes.at(self.outcomes, z, log_volume)
         assert self.plain.shared is not None
         rarity = component.rarity(self.shared, self.plain.shared.dtype)
         if self.nodes is not None and self.rarity is not None:
             nodes, rarity = self.nodes.joined(nodes), -torch.logaddexp(-self.rarity, -rarity)
         components = (*self.components, component)
         return replace(
-            self, components=components, nodes=nodes, source_height=source_height, rarity=rarity
+            self, components=components, nodes=nodes, source_fit=source_fit, rarity=rarity
         )
 
     @cached_property
     def weighed(self) -> tuple[Posteriors, Tensor]:
-        """The posteriors, and the weight that each source would have had as a node.
-
-        A heavy source shows that the nodes miss part of the posterior.
-        """
+        """The posteriors, and the doubt that their sources cast on them."""
         assert self.nodes is not None and self.rarity is not None and self.plain.shared is not None
-        assert self.source_height is not None
+        assert self.source_fit is not None
         z = torch.cat([self.nodes.z, self.source[:, None]], 1)
         each = [component.frequency(z) for component in self.components]
         frequency = self.outcomes.root.proposal.log_prob(z) + math.log(len(self.shared))
@@ -123,4 +120,4 @@ class Pool:
         posteriors = replace(
             self.plain, log_evidence=log_evidence, shared=shared, local=local, nodes=self.nodes
         )
-        return posteriors, torch.sigmoid(self.source_height - frequency[:, -1] - log_evidence)
+        return posteriors, posteriors.doubt(self.source_fit, frequency[:, -1])

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from botorch_bfap.base.numerics import LOG2_E
+from botorch_bfap.base.numerics import LOG2_E, ramp
 from botorch_bfap.beliefs.root import Nodes
 from botorch_bfap.partition.batch import Outcomes
 from botorch_bfap.priors.chart import Theta
@@ -28,7 +28,10 @@ class LocalNodes:
 
     @staticmethod
     def at(outcomes: Outcomes, z: Tensor, log_volume: Tensor) -> tuple["LocalNodes", Tensor]:
-        """Evaluate `P x (n + 1) x d` points: return the first n, and the height of the last."""
+        """Evaluate `P x (n + 1) x d` points: return the first n, and the last, which is the source.
+
+        The source comes as `P x 2`: its log density under the root, and its log likelihood.
+        """
         theta, log_density = outcomes.root.evaluate(z)
         log_likelihood, size = outcomes.log_likelihood(theta), z.shape[1] - 1
         nodes = LocalNodes(
@@ -39,7 +42,7 @@ class LocalNodes:
             log_volume,
             torch.arange(size, device=z.device) >= size // 2,
         )
-        return nodes, log_density[:, size] + log_likelihood[:, size]
+        return nodes, torch.stack([log_density[:, size], log_likelihood[:, size]], -1)
 
     def __getitem__(self, index: Tensor) -> "LocalNodes":
         theta = {name: value[index] for name, value in self.theta.items()}
@@ -93,7 +96,7 @@ class Posteriors:
         """The share of each posterior that its local nodes carry."""
         return torch.zeros_like(self.log_evidence) if self.local is None else self.local.sum(-1)
 
-    @property
+    @cached_property
     def divergence(self) -> Tensor:
         """The Kullback-Leibler divergence from the root: E log likelihood - log evidence."""
         total = torch.zeros_like(self.log_evidence)
@@ -107,6 +110,17 @@ class Posteriors:
             ratio = (self.nodes.log_likelihood - self.log_evidence[:, None]).clamp_min(-DEEP)
             total = total + torch.linalg.vecdot(self.local, ratio)
         return total
+
+    def doubt(self, source: Tensor, frequency: Tensor) -> Tensor:
+        """The weight that each source would have as a node, at `exp(frequency)` nodes per volume.
+
+        A heavy source shows that the nodes miss part of the posterior. So does a source that fits
+        its outcome far better than they do, even where they crowd around it.
+        """
+        assert self.nodes is not None
+        weight = torch.sigmoid(source.sum(-1) - frequency - self.log_evidence)
+        lead = source[:, 1] - self.log_evidence - self.divergence - self.nodes.z.shape[-1] / 2
+        return weight.maximum(ramp(lead, 5.0, 8.0))
 
     def points(self, shared: Nodes) -> tuple[Tensor, ...]:
         """All `P x n` weights, their `P x n x d` nodes, and the root's log density at them."""

@@ -24,8 +24,10 @@ def principal_axes(gaussians: Gaussians) -> tuple[Tensor, Tensor]:
     """`P x d x d` axes, and which are stiff. None is, unless some are measured far better."""
     sizes, axes = torch.linalg.eigh(gaussians.precision.detach())
     low, high = sizes[:, :1], sizes[:, -1:]
-    is_thin = (low < STIFF) & (high > 4 * low)
-    return axes, ((sizes > (low * high).sqrt().clamp_max(STIFF)) & is_thin).to(sizes)
+    is_thin = (low < 4 * STIFF) & (high > 4 * low)
+    return axes, ((sizes > (low * high).sqrt().minimum((2 * low).clamp_min(STIFF))) & is_thin).to(
+        sizes
+    )
 
 
 def hierarchy_axes(root: Root, gaussians: Gaussians) -> tuple[Tensor, Tensor]:
@@ -96,7 +98,7 @@ def _spread(
     z = torch.cat([crest[:, :-1] + offset[..., 0] @ axes.mT, source[:, None]], 1)
     log_peak = marginal.log_peak + log_diagonal(factor)
     log_volume = weights.log() + e.square().sum(-1) / 2 - log_peak[:, :-1]
-    nodes, source_height = LocalNodes.at(outcomes, z, log_volume)
+    nodes, source_fit = LocalNodes.at(outcomes, z, log_volume)
     log_weights = nodes.height + log_volume
     log_evidence = log_weights.logsumexp(-1)
 
@@ -105,4 +107,4 @@ def _spread(
     distance = (along + gap.square().sum((1, 2)) / 2) / widening(dim) ** 2
     frequency = log_peak[:, -1] - distance + math.log(size / widening(dim) ** dim)
     posteriors = Posteriors(log_evidence, local=log_weights.softmax(-1), nodes=nodes)
-    return posteriors, torch.sigmoid(source_height - frequency - log_evidence)
+    return posteriors, posteriors.doubt(source_fit, frequency)

@@ -31,7 +31,7 @@ def sharpen(ledger: Ledger, plain: Pool) -> None:
     ledger.restart(*pool.weighed)
 
     if ledger.need.any() and propagation.applies(plain.outcomes.traits):
-        need = ledger.common_need()
+        need = ledger.need
         (index,) = ledger.afford(need * ledger.coarseness, 1).nonzero(as_tuple=True)
         if len(index):
             better, is_linear = propagation.propagate(
@@ -71,7 +71,7 @@ def _follow_ridges(ledger: Ledger, pool: Pool, is_curved: Tensor, rivals: Rivals
         if not ledger.need.any():
             break
         axes, stiff = find_axes(gaussians)
-        need = ledger.common_need() * is_curved * stiff.any(-1)
+        need = ledger.need * is_curved * stiff.any(-1)
         (rows,) = (rivals.found & (need > 0)).nonzero(as_tuple=True)
         if len(rows):
             free = axes[rows] * stiff[rows, None]
@@ -105,13 +105,11 @@ def _add_components(ledger: Ledger, pool: Pool, is_open: Tensor, rivals: Rivals)
         (kept,) = chosen.nonzero(as_tuple=True)
         if not len(kept):
             return
-        index, pool, start, is_rival = index[kept], pool[kept], rivals.start[kept], is_rival[kept]
-        ones = torch.ones_like(start[:, 0])
+        index, pool, is_rival = index[kept], pool[kept], is_rival[kept]
+        ones = torch.ones_like(pool.source[:, 0])
         gaussians = _by_moments(pool) if refits else pool.components[0].gaussians
         (rows,) = is_rival.nonzero(as_tuple=True)
-        if len(rows):
-            peaks = climb(pool.outcomes.take(rows), start[rows], 7, search=True)
-            gaussians = gaussians.toward(rows, peaks, ones[rows])
+        gaussians = gaussians.toward(rows, rivals.gaussians[kept[rows]], ones[rows])
         pool = pool.with_nodes(gaussians, *ledger.rule(index, 2, done), ones)
         ledger.offer(index, *pool.weighed, ledger.need[index].masked_fill(is_rival, torch.inf))
         rivals = modes.find_rivals(ledger, pool, index)
