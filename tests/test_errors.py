@@ -30,6 +30,11 @@ def gain(likelihood=None, prior=PRIOR, data=None, batch=X, **options):
     )
 
 
+def gain_gradient(likelihood, batch):
+    batch = batch.clone().requires_grad_()
+    return torch.autograd.grad(acquisition(ModelSpec(PRIOR, likelihood))(batch), batch)[0]
+
+
 class Flat(D.Distribution):
     support = D.constraints.real
 
@@ -88,6 +93,16 @@ CASES = {
     "train_Y is impossible": lambda: gain(
         lambda t, X: Censored(D.Normal(X @ t["w"], 1.0), upper=0.5), data=(X, Y)
     ),
+    "outside the support of Exponential": lambda: gain(
+        lambda t, X: Censored(D.Exponential(t["w"][0].exp()), upper=2.0), data=(X, [-1] * 4)
+    ),
+    "total_count depends on theta": lambda: gain(
+        lambda t, X: D.Binomial(t["w"][0].abs().ceil(), logits=X[:, 0])
+    ),
+    "label beside": lambda: gain(target=Quantity(lambda t: (t["w"][0] > 0, t["w"][1]))),
+    "no finite gradient at row 0": lambda: gain_gradient(
+        lambda t, X: D.Normal(X.sqrt() @ t["w"], 1.0), torch.eye(2)
+    ),
     "has no cdf": lambda: Censored(D.Poisson(1.0), upper=3),
     "the batch is empty": lambda: gain(batch=X[:0]),
     "budget is 0": lambda: gain(budget=0),
@@ -126,6 +141,13 @@ def test_a_spike_that_no_node_finds_is_refused_and_not_scored_as_nothing():
 
     with pytest.raises(UnresolvedError, match="too narrow"):
         gain(mostly_precise, batch=X[:1], budget=256)
+
+
+def test_censored_weibull_has_finite_gradients():
+    law = lambda t, X: Censored(
+        D.Weibull((2 + t["w"][0] * X[:, 0]).exp(), t["w"][1].exp()), upper=12.0
+    )
+    assert gain_gradient(law, X).isfinite().all()
 
 
 def test_a_failed_change_leaves_the_pending_rows():

@@ -159,6 +159,7 @@ FAMILIES = {
     "ordinal": (ordinal, WHOLE[:3]),
     "poisson": (lambda e: D.Poisson(3 * e.exp()), WHOLE),
     "negative binomial": (lambda e: D.NegativeBinomial(3.0, logits=e), WHOLE),
+    "geometric": (lambda e: D.Geometric(logits=e), WHOLE),
     "input-dependent noise": (lambda e: D.Normal(e, (e / 2).exp()), np.sinh(REAL / 2.5)),
     "student": (lambda e: D.StudentT(3.0, e, 0.5), np.sinh(REAL / 2)),
     "log-normal": (lambda e: D.LogNormal(e, 0.5), np.exp(REAL)),
@@ -221,6 +222,8 @@ def test_a_simplex_prior(count):
     after = np.mean([stats.dirichlet(alpha + y).entropy() for y in seen])
     truth = stats.dirichlet(alpha).entropy() - after
     assert close(information_gain(spec, None, [0], counts=[count]), truth)
+    pooled = ModelSpec(spec.prior, lambda t, X: D.Multinomial(2, t["p"]))
+    assert count > 2 or close(information_gain(pooled, None, [0]), truth)
 
 
 def test_a_correlated_prior():

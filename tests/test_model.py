@@ -155,3 +155,12 @@ def test_weighted_draws_keep_their_support_and_modes():
     assert draws["s"].min() > 0 and set(draws["m"].tolist()) == {0, 1}
     assert model.probability(lambda t: (t["x"] > 3) == (t["m"] == 1)) > 0.9
     assert close(information_gain(model, None, column(0)), math.log(2 * 100), absolute=0.05)
+
+
+def test_weighted_draws_keep_an_atom():
+    draws = rows(4000) * (rows(4000, seed=1) > 0.5)
+    model = ParametricModel(
+        ModelSpec(WeightedDraws({"w": draws}), lambda t, X: D.Normal(t["w"], 1.0))
+    )
+    share = (draws == 0).double().mean().item()
+    assert model.probability(lambda t: t["w"] == 0).item() == pytest.approx(share, abs=0.02)

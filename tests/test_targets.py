@@ -9,6 +9,7 @@ from scipy import special, stats
 from torch import distributions as D
 
 from botorch_bfap import (
+    Censored,
     Decision,
     MaxValue,
     ModelSpec,
@@ -172,3 +173,24 @@ def test_a_users_own_target():
     X = rows(4, 2)
     truth = 1 - torch.linalg.inv(torch.eye(2) + X.T @ X)[0, 0].item()
     assert all(close(value, truth) for value in both_ways(linear(2), X, target=Variance()))
+
+
+def test_predictions_from_finite_parameters():
+    prior = {"k": D.Categorical(torch.ones(30))}
+    spec = ModelSpec(prior, lambda t, X: D.Normal(t["k"] * X[:, 0], 0.01))
+    for latent in (False, True):
+        value = information_gain(spec, None, [1], target=Predictions([1, 2], latent=latent))
+        assert close(value, math.log(30))
+
+
+@pytest.mark.parametrize("family", ["poisson", "censored"])
+def test_predictions_of_outcomes_with_atoms_are_symmetric(family):
+    laws = {
+        "poisson": lambda t, X: D.Poisson((t["w"] * X[:, 0]).exp()),
+        "censored": lambda t, X: Censored(D.Exponential(t["w"].exp()), upper=X[:, 0]),
+    }
+    spec = ModelSpec({"w": D.Normal(0.0, 1.0)}, laws[family])
+    there, back = (
+        information_gain(spec, None, [a], target=Predictions([b])) for a, b in ((0.1, 1), (1, 0.1))
+    )
+    assert close(there, back.item(), 1e-4, 0.03)

@@ -145,6 +145,8 @@ class qBFAPInformationGain(AcquisitionFunction):
     def forward(self, X: Tensor, *, counts: Any = None) -> Tensor:
         """The gain of each of `... x q x d` batches, as `...`. A lone batch gives shape `1`."""
         asked = self._question(X, counts)
+        if asked.batch.X.requires_grad:
+            asked.batch.X.register_hook(_refuse_undefined_gradient)
         tally = asked.engine.tally(asked.batch, asked.pending, incremental=self.incremental)
         value = tally.value.reshape(asked.shape or (1,))
         if self._log:
@@ -160,6 +162,16 @@ class qBFAPInformationGain(AcquisitionFunction):
             tolerance: Stop as soon as the error is within this, or the budget is spent.
         """
         return Estimate.of(self._question(X, counts), tolerance)
+
+
+def _refuse_undefined_gradient(gradient: Tensor) -> None:
+    if not gradient.isfinite().all():
+        where = (~gradient.isfinite()).nonzero()[0].tolist()
+        raise ValueError(
+            f"The gain has no finite gradient at row {where[1]}, column {where[2]} of X. The "
+            "likelihood may have an infinite slope there, as x ** h and sqrt(x) do at 0. Move the "
+            "bounds off that point, or optimise over a discrete set."
+        )
 
 
 def information_gain(

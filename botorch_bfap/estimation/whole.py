@@ -107,7 +107,7 @@ class Whole:
             # Noise that each region has on its own is in the spread below. Keep what they share.
             own = fold_errors(value, each.transpose(0, 1))[0].square().sum((0, 2))
             noise = (
-                noise * (1 - own / (noise.square().sum(-1) + 1e-60)).clamp_min(0.2).sqrt()[:, None]
+                noise * (1 - own / (noise.square().sum(-1) + 1e-36)).clamp_min(0.2).sqrt()[:, None]
             )
             spread = value.new_zeros(len(value), int(regions.point.max()) + 1)
             spread.scatter_add_(1, regions.point, average.noise)

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.distributions import Distribution, Exponential, LogNormal, Normal, Weibull, constraints
 
 from botorch_bfap.base.numerics import safe_log
+from botorch_bfap.outcomes.continuous import WeibullLaw
 
 
 class Censored(Distribution):
@@ -48,6 +49,9 @@ class Censored(Distribution):
         """The mean before censoring: the limits describe the recording, not the subject."""
         return self.distribution.mean.expand(self.batch_shape)
 
+    def expand(self, batch_shape: Any, _instance: Any = None) -> "Censored":
+        return Censored(self.distribution.expand(batch_shape), lower=self.lower, upper=self.upper)
+
     def sample(self, sample_shape: Any = ()) -> Tensor:
         return self._clip(self.distribution.expand(self.batch_shape).sample(sample_shape))
 
@@ -55,7 +59,11 @@ class Censored(Distribution):
         return self._clip(self.distribution.icdf(value))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        result = self.distribution.log_prob(value)
+        law = self.distribution
+        # torch's Weibull density overflows at far-out nodes, which makes its gradient NaN.
+        result = (WeibullLaw(*WeibullLaw.read(law)) if type(law) is Weibull else law).log_prob(
+            value
+        )
         for limit, side in ((self.lower, -1), (self.upper, 1)):
             if limit is not None:
                 limit = value.new_zeros(()) + limit
@@ -87,7 +95,7 @@ def _log_tail(law: Distribution, limit: Tensor, side: int) -> Tensor:
     if isinstance(law, Exponential):
         hazard = law.rate * limit
     elif isinstance(law, Weibull):
-        hazard = (limit / law.scale) ** law.concentration
+        hazard = ((safe_log(limit) - law.scale.log()) * law.concentration).clamp_max(60).exp()
     elif law.support is not None and law.support.is_discrete and side == 1:
         return safe_log(1 - law.cdf(limit - 1))
     else:

@@ -278,3 +278,12 @@ class NegativeBinomialLaw(Law):
         logit, log_size = self.parameters
         rate = on_host(special.gammaincinv, log_size.exp(), noise[..., 0]) * logit.exp()
         return count_quantile(noise[..., 1], rate, noise.new_zeros(()))
+
+
+class GeometricLaw(NegativeBinomialLaw):
+    """The failures before a success: a negative binomial of size one."""
+
+    @staticmethod
+    def read(distribution: Any) -> tuple[Tensor, ...]:
+        (logit,) = BernoulliLaw.read(distribution)
+        return -logit, torch.zeros_like(logit)

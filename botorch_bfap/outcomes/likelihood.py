@@ -9,6 +9,7 @@ from torch import distributions as D
 
 from botorch_bfap.base.scope import Scope
 from botorch_bfap.outcomes import continuous, discrete
+from botorch_bfap.outcomes.censored import Censored
 from botorch_bfap.outcomes.compound import JointLaw, MethodLaw, Theta
 from botorch_bfap.outcomes.law import Law
 
@@ -18,6 +19,7 @@ FAMILIES: dict[type, type[Law]] = {
     D.Binomial: discrete.BinomialLaw,
     D.Categorical: discrete.CategoricalLaw,
     D.NegativeBinomial: discrete.NegativeBinomialLaw,
+    D.Geometric: discrete.GeometricLaw,
     D.Poisson: discrete.PoissonLaw,
     D.Beta: continuous.BetaLaw,
     D.Exponential: continuous.GammaLaw,
@@ -55,7 +57,9 @@ class Likelihood:
                     f"Return shape ({len(X)},): take a column as X[:, 0], and wrap several "
                     "outcomes a row in Independent(..., 1)."
                 )
-        return [part if part.batch_shape else part.expand(X.shape[:1]) for part in parts]
+        parts = [part if part.batch_shape else part.expand(X.shape[:1]) for part in parts]
+        safe = lambda part: _Multinomial(part.total_count, part.probs)
+        return [safe(part) if type(part) is D.Multinomial else part for part in parts]
 
     def describe(self, X: Tensor, name: str = "X") -> list[D.Distribution]:
         """Try the likelihood on the first rows of a new width, and remember what it returns."""
@@ -106,6 +110,8 @@ class Likelihood:
             if family is None:
                 laws.append(self._by_methods(i, theta, X))
             else:
+                if family is discrete.BinomialLaw and table[1].stride(1) and table[1].shape[1] > 1:
+                    _refuse_moving_size(table[1])
                 columns = [p.reshape(*p.shape[:3], -1).unbind(-1) for p in table]
                 laws.extend(family(*column) for column in zip(*columns))
         return laws[0] if len(laws) == 1 else JointLaw(laws)
@@ -126,6 +132,8 @@ class Likelihood:
         with self.method_scope():
             for part, y in zip(self.parts(self.typical, X), Y.split(widths, 1)):
                 # The support of other families may move with theta.
+                if isinstance(part, Censored):
+                    part = part.distribution.expand(part.batch_shape)
                 if type(_core(part)) in FAMILIES and part.support is not None:
                     inside = part.support.check(y.reshape(len(y), *part.event_shape))
                     if not inside.all():
@@ -135,6 +143,22 @@ class Likelihood:
                             f"{type(_core(part)).__name__}. Pass raw outcomes, not standardised "
                             "ones, or choose another likelihood."
                         )
+
+
+def _refuse_moving_size(size: Tensor) -> None:
+    if (size.diff(dim=1).nan_to_num() != 0).any():
+        raise ValueError(
+            "likelihood returns a Binomial whose total_count depends on theta. Make it a column "
+            "of X, or return your own subclass of Binomial, which is scored by its log_prob."
+        )
+
+
+class _Multinomial(D.Multinomial):
+    """torch's own `log_prob` writes through a mask, which cannot be vectorised."""
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        ways = torch.lgamma(value.sum(-1) + 1) - torch.lgamma(value + 1).sum(-1)
+        return ways + torch.xlogy(value, self.probs).sum(-1)
 
 
 def _core(distribution: D.Distribution) -> D.Distribution:

@@ -153,6 +153,9 @@ def climb(
             frozen = eye(dim, z) - axes.mT @ axes
             slope, curvature = axes.mT @ slope, axes.mT @ curvature @ axes + frozen
         factor = cholesky(curvature)
+        if not (sound := log_diagonal(factor).isfinite()[:, None, None]).all():
+            # Rounding has swamped this curvature. Stay put, and let later refinement see to it.
+            factor, slope = cholesky(curvature.where(sound, eye(dim, z))), slope * sound
         colour = invert_lower(factor)
         step = colour @ slope
         if axes is None:

@@ -72,7 +72,7 @@ class Splitting:
     def split(self, plan: Plan, goal: Callable[[Tensor], Tensor]) -> Average:
         """Split until the standard error meets `goal(value)`, or the budget is spent."""
         average, held = self.average(), self.sizes.detach().ceil()
-        extra = self._splits(average, plan, goal(average.value))
+        extra = self._splits(average, plan, goal(average.value)).nan_to_num()
         if not extra.any():
             return average
         self.sizes = self.sizes + extra

@@ -96,9 +96,10 @@ class _Margin:
     def __init__(self, column: Tensor, weights: Tensor, like: Tensor) -> None:
         self.labels: Tensor | None = None
         labels, inverse = column.unique(return_inverse=True)
+        mass = inverse.bincount(weights)
+        self.edges = torch.cat([column.new_zeros(1), mass.cumsum(0)])
         if len(labels) <= min(MAX_LABELS, len(column) // 10):
             self.labels = labels.to(like)
-            self.edges = torch.cat([column.new_zeros(1), inverse.bincount(weights).cumsum(0)])
             return
         support = torch.distributions.constraints
         bounded = support.unit_interval if column.max() < 1 else support.positive
@@ -108,19 +109,30 @@ class _Margin:
         knots = np.linspace(-reach, reach, 2 * math.ceil(2 * reach) + 1)
         levels = torch.from_numpy(special.ndtr(knots))[None]
         values = quantiles(self.link.inv(column)[:, None], weights, levels)[0].numpy()
+        # A value that many draws share stays an atom: the map is flat across its share of z.
+        self.is_atom = (mass > 0.01) & (inverse.bincount() > 1)
+        for index in self.is_atom.nonzero()[:, 0]:
+            ends = special.ndtri(self.edges[index : index + 2].numpy().clip(1e-9, 1 - 1e-9))
+            kept = (knots < ends[0] - 0.05) | (knots > ends[1] + 0.05)
+            knots = np.concatenate([knots[kept], ends])
+            values = np.concatenate([values[kept], [float(self.link.inv(labels[index]))] * 2])
+        knots, order = np.unique(knots, return_index=True)
+        values = values[order]
         self.grid = np.linspace(-REACH, REACH, STEPS + 1)
-        inside = self.grid.clip(-reach, reach)
+        inside = self.grid.clip(knots[0], knots[-1])
         slopes = np.diff(values) / np.diff(knots)
         self.curve = splines.PchipInterpolator(knots, values)(inside)
         self.curve += (self.grid - inside) * np.where(self.grid < 0, slopes[0], slopes[-1])
         self.table = torch.from_numpy(self.curve).to(like)[None]
 
     def scores(self, column: Tensor, dither: Tensor) -> Tensor:
-        if self.labels is None:
-            return torch.from_numpy(np.interp(self.link.inv(column).numpy(), self.curve, self.grid))
         index = column.unique(return_inverse=True)[1]
         level = torch.lerp(self.edges[index], self.edges[index + 1], dither)
-        return normal_scores(level.clamp(1e-9, 1 - 1e-9))
+        spread = normal_scores(level.clamp(1e-9, 1 - 1e-9))
+        if self.labels is not None:
+            return spread
+        smooth = np.interp(self.link.inv(column).numpy(), self.curve, self.grid)
+        return spread.where(self.is_atom[index], torch.from_numpy(smooth))
 
     def values(self, z: Tensor) -> Tensor:
         if self.labels is None:

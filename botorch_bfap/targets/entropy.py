@@ -81,7 +81,7 @@ def _normaliser(values: Tensor, mass: Tensor) -> Callable[[Tensor], Tensor]:
     gaps = knots.diff(dim=-1)
     # Equal knots mark an atom. Its nodes are spread evenly over its share of the normal.
     has_atoms = bool((gaps == 0).any())
-    gaps = gaps.maximum(1e-12 * gaps.amax(-1, keepdim=True) + 1e-300)
+    gaps = gaps.maximum(1e-12 * gaps.amax(-1, keepdim=True) + 1e-30)
 
     def to_normal(v: Tensor) -> Tensor:
         flat = v.reshape(-1, v.shape[-1]).T.contiguous()

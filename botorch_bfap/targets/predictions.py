@@ -11,14 +11,14 @@ from torch import Tensor
 from botorch_bfap.base.inputs import as_table, as_tensor
 from botorch_bfap.base.noise import Stream, uniforms
 from botorch_bfap.base.numerics import arange, log_weight, pick, safe_log
-from botorch_bfap.beliefs.root import Nodes, Root
+from botorch_bfap.beliefs.root import Root
 from botorch_bfap.outcomes.discrete import BernoulliLaw
 from botorch_bfap.partition.batch import Batch, log_likelihood, sound_law
 from botorch_bfap.partition.listing import list_outcomes
 from botorch_bfap.partition.plan import DEFAULT_BUDGET
 from botorch_bfap.priors.chart import Theta
 from botorch_bfap.targets.entropy import continuous_lens, label_lens
-from botorch_bfap.targets.quantities import mean_outcomes, quantity_lens
+from botorch_bfap.targets.quantities import find_labels, labels_lens, mean_outcomes, quantity_lens
 from botorch_bfap.targets.target import Belief, Difference, Lens, Target, checked, in_one_group
 
 MAX_TARGETS, MAX_LEVELS = 4096, 40_000
@@ -100,13 +100,13 @@ class _Channel:
         if levels is not None and levels.prod(-1).max() <= (1024 if len(batch) == 1 else 64):
             return _Channel(root, batch, *list_outcomes(law, batch.counts, levels), never)
 
-        def with_levels(size: int) -> tuple["_Channel", Tensor]:
+        def with_levels(size: int, drawn: bool = False) -> tuple["_Channel", Tensor]:
             if size * len(batch) > MAX_LEVELS:
                 raise ValueError(
                     f"target_X has {len(batch):,} rows, whose outcomes need {size} levels each. "
                     f"Pass at most {MAX_LEVELS // size:,}: a random subset will do."
                 )
-            records, mass = _quadrature(root, batch, size)
+            records, mass = (_draws if drawn else _quantiles)(root, batch, size)
             table = log_likelihood(law, invalid, records, batch.counts)
             log_posterior = table + nodes.weights.log()
             evidence = log_posterior.logsumexp(-1)
@@ -115,9 +115,13 @@ class _Channel:
             return _Channel(root, batch, records, safe_log(mass) - evidence, nats > SHARP), nats
 
         if batch.X.shape[1] * law.width > 1:
-            channel = with_levels(int(fineness * (1024 if len(batch) == 1 else 256)))[0]
+            channel = with_levels(int(fineness * (1024 if len(batch) == 1 else 256)), True)[0]
             return channel if len(batch) == 1 else replace(channel, is_sharp=never)
         nats = with_levels(12)[1]
+        if root.is_finite and nats.max() > 1:
+            # The outcomes form a cluster for each state, and every cluster needs levels.
+            size = max(256, min(8 * len(nodes), 4096))
+            return replace(with_levels(size, True)[0], is_sharp=never)
         return with_levels(int(fineness * (6 + 5.5 * math.exp(min(SHARP, float(nats.max()))))))[0]
 
     def probabilities(self, theta: Theta) -> Tensor:
@@ -133,7 +137,12 @@ class _Channel:
         nodes, read = self.root.shared(1024, 0), in_one_group(self.probabilities)
         before = nodes.weights @ read({k: v[None] for k, v in nodes.theta.items()})[0]
         each = weights.repeat_interleave(self.records.shape[1])
-        return label_lens(read, before, each, ACCURACY, detail=1)
+        lens = label_lens(read, before, each, ACCURACY, detail=1)
+        return (
+            lens
+            if self.root.likelihood.traits(self.batch.X).levels(each[None, :1]) is not None
+            else replace(lens, slack=0.003)
+        )
 
 
 def _simulate(root: Root, batch: Batch, theta: Theta) -> tuple[Tensor, Tensor]:
@@ -147,20 +156,30 @@ def _simulate(root: Root, batch: Batch, theta: Theta) -> tuple[Tensor, Tensor]:
     return records, law.outcome(records, batch.counts)
 
 
-def _quadrature(root: Root, batch: Batch, size: int) -> tuple[Tensor, Tensor]:
-    """`T x J` records and masses: quantiles of a single outcome, or else quasi-random draws."""
-    single = batch.X.shape[1] * root.likelihood.traits(batch.X).width == 1
-    count = max(256, min(8192, 2**20 // len(batch))) if single else size
-    nodes: Nodes = root.draw(uniforms(count, root.dim + 1, 0, Stream.TARGET, root.like))
-    records, outcomes = _simulate(root, batch, {k: v[None] for k, v in nodes.theta.items()})
-    if not single:
-        return records, nodes.weights.expand(len(batch), -1)
+def _draws(root: Root, batch: Batch, size: int) -> tuple[Tensor, Tensor]:
+    """`T x J` records and masses: quasi-random draws of the outcomes."""
+    nodes = root.draw(uniforms(size, root.dim + 1, 0, Stream.TARGET, root.like))
+    records = _simulate(root, batch, {k: v[None] for k, v in nodes.theta.items()})[0]
+    return records, nodes.weights.expand(len(batch), -1)
+
+
+def _quantiles(root: Root, batch: Batch, size: int) -> tuple[Tensor, Tensor]:
+    """The same for single outcomes: their likeliest atoms, and `size` quantiles of the rest."""
+    records, weights = _draws(root, batch, max(1024, min(2**14, 2**20 // len(batch))))
+    outcomes = root.likelihood.traits(batch.X).outcome(records, batch.counts)[..., 0]
+    ordered, order = outcomes.sort(-1)
+    weights = weights.gather(1, order)
+    first = torch.searchsorted(ordered, ordered)
+    repeats = torch.searchsorted(ordered, ordered, right=True) - first
+    tied = torch.zeros_like(weights).scatter_add(1, first, weights) * (repeats > 8)
+    mass, atoms = tied.topk(min(48, int((tied > 0).sum(-1).max())))
+    is_atom = torch.zeros_like(weights).scatter(1, atoms, mass).gather(1, first) > 0
+    rest = weights * ~is_atom + 1e-30
     grid = (arange(size, root.like) - (size - 1) / 2) * (7.6 / size)
-    order = outcomes[..., 0].argsort(-1)
-    levels = torch.special.ndtr(grid).expand(len(batch), -1)
-    index = order.gather(1, pick(nodes.weights[order], levels))
+    index = torch.cat([atoms, pick(rest, torch.special.ndtr(grid).expand(len(batch), -1))], 1)
+    mass = torch.cat([mass, rest.sum(-1, keepdim=True) * (-grid.square() / 2).softmax(0)], 1)
     batches = torch.arange(len(batch), device=index.device)[:, None]
-    return records[batches, index], (-grid.square() / 2).softmax(0).expand(len(batch), -1)
+    return records[batches, order.gather(1, index)], mass
 
 
 def _simulated(root: Root, X: Tensor, weights: Tensor) -> Lens:
@@ -180,6 +199,9 @@ def _latent(root: Root, X: Tensor, weights: Tensor | None) -> Lens | None:
             "latent=True needs one outcome a row, but the likelihood has several. "
             "Use joint=True, or write the means as a Quantity."
         )
+    labels = [find_labels(column[:, None], root, None) for column in values.T]
+    if all(each is not None for each in labels):
+        return labels_lens(read, values, root, labels, weights)  # type: ignore[arg-type]
     # A mean that theta does not move carries no information, and has no density.
     (moving,) = (values.amax(0) > values.amin(0)).nonzero(as_tuple=True)
     if not len(moving):

@@ -17,6 +17,7 @@ from botorch_bfap.targets.entropy import continuous_lens, label_lens
 from botorch_bfap.targets.target import Belief, Lens, Read, Target, checked, in_one_group, vectorise
 
 MAX_LABELS = 1024
+TINY = 1e-30
 
 
 class Quantity(Target):
@@ -70,11 +71,11 @@ class Decision(Target):
         incumbent = int((root.reference.weights @ values).argmax())
         # Only advantages over today's choice matter, and they vary far less than utilities.
         advantage = lambda u: u - u[..., incumbent, None]
-        regret = (root.reference.weights @ advantage(values).amax(-1)).clamp_min(1e-300)
+        regret = (root.reference.weights @ advantage(values).amax(-1)).clamp_min(TINY)
         rivals = (root.reference.weights @ advantage(values).relu()).argsort(descending=True)[:3]
 
         centre, variance = moments(root.reference.weights, advantage(values)[:, rivals[:1]])
-        sd = variance[0].sqrt().clamp_min(1e-150)
+        sd = variance[0].sqrt().clamp_min(TINY)
 
         def controls(u: Tensor) -> Tensor:
             own = u[..., rivals[: values.shape[1] - 1]]
@@ -119,7 +120,7 @@ class Similarity(Target):
     def bind(self, root: Root, budget: int) -> Lens:
         read, values, example = vectorise("Similarity's fn", self.fn, root)
         pairs = self._pairs(root, example)
-        labels = _labels(values, root, None)
+        labels = find_labels(values, root, None)
         sample = values[None, :64] if labels is None else labels[None]
         table = pairs(sample, sample)[0]
         if not ((table >= 0) & (table <= 1 + 1e-6)).all() or (table.diagonal() < 1 - 1e-6).any():
@@ -181,11 +182,9 @@ def mean_outcomes(root: Root, X: Tensor) -> Read:
 
 def quantity_lens(read: Read, values: Tensor, root: Root, discrete: bool | None) -> Lens | None:
     """MI about a function of theta, given its `n x F` values at the reference nodes."""
-    mass, labels = root.reference.weights, _labels(values, root, discrete)
+    mass, labels = root.reference.weights, find_labels(values, root, discrete)
     if labels is not None:
-        before = mass @ _one_hot(values, labels)
-        one_hot = lambda theta: _one_hot(read(theta), labels)
-        return label_lens(one_hot, before, torch.ones_like(before), (0.003, 0.006), detail=4)
+        return labels_lens(read, values, root, [labels], mass.new_ones(1))
     if values.shape[1] == 1:
         return continuous_lens(read, values, mass)
     kept = _independent(read, values, root)
@@ -194,23 +193,38 @@ def quantity_lens(read: Read, values: Tensor, root: Root, discrete: bool | None)
     return continuous_lens(lambda theta: read(theta)[..., kept], values[:, kept], mass)
 
 
+def labels_lens(
+    read: Read, values: Tensor, root: Root, labels: list[Tensor], weights: Tensor
+) -> Lens:
+    """The weighted MI about several labels, whose columns lie side by side in `values`."""
+
+    def one_hot(v: Tensor) -> Tensor:
+        pieces = v.split([each.shape[1] for each in labels], -1)
+        return torch.cat([_one_hot(*pair) for pair in zip(pieces, labels)], -1)
+
+    each = torch.cat([weight.expand(len(own)) for weight, own in zip(weights, labels)])
+    before = root.reference.weights @ one_hot(values)
+    return label_lens(lambda theta: one_hot(read(theta)), before, each, (0.003, 0.006), detail=4)
+
+
 def _independent(read: Read, values: Tensor, root: Root) -> list[int]:
     """Columns that determine the rest. A density needs as many as the quantity has dimensions."""
     nudge = torch.finfo(values.dtype).eps ** 0.3
     z = root.sample(16, 0).z[:, None]
     steps = nudge * eye(root.dim, z)
     jacobian = read(root.theta(z + steps)) - read(root.theta(z - steps))
-    jacobian = jacobian / jacobian.norm(dim=1, keepdim=True).clamp_min(1e-300)
+    jacobian = jacobian / jacobian.norm(dim=1, keepdim=True).clamp_min(TINY)
     rank = torch.linalg.matrix_rank(jacobian, rtol=nudge)
     order = linalg.qr(jacobian[rank.argmax()].cpu().numpy(), mode="r", pivoting=True)[1]
-    # A label beside continuous numbers has no slope, and yet is not determined by them.
-    flat = [
-        j for j in range(values.shape[1]) if not jacobian[..., j].any() and values[:, j].std() > 0
-    ]
-    return sorted({*order[: max(1, int(rank.max()))].tolist(), *flat})
+    if ((values.std(0) > 0) & ~jacobian.flatten(0, 1).any(0)).any():
+        raise ValueError(
+            "fn returns a label beside continuous numbers, and those have no joint density. "
+            "Score the label and the numbers as separate quantities."
+        )
+    return sorted(order[: max(1, int(rank.max()))].tolist())
 
 
-def _labels(values: Tensor, root: Root, discrete: bool | None) -> Tensor | None:
+def find_labels(values: Tensor, root: Root, discrete: bool | None) -> Tensor | None:
     """The distinct rows of `values`, if they are labels."""
     if discrete is False and not root.is_finite:
         return None

@@ -102,7 +102,7 @@ def vectorise(name: str, fn: Callable[[Theta], Any], root: Root) -> tuple[Read, 
     def one(theta: Theta) -> Tensor:
         value = fn(theta)
         if isinstance(value, tuple | list):
-            value = torch.cat([part.reshape(-1) for part in value])
+            value = torch.cat([(root.like.new_zeros(()) + part).reshape(-1) for part in value])
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} returned a {type(value).__name__}. Return a tensor.")
         return value
