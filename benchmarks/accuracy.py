@@ -11,7 +11,7 @@ from scipy import special
 from botorch_bfap import UnresolvedError
 from tests import known
 
-SEEDS = range(3)
+SEEDS = range(2)
 
 
 def linear(dim: int) -> tuple:
@@ -46,5 +46,5 @@ def row(problem, dim: int) -> str:
 if __name__ == "__main__":
     print("| Model | Parameters | Gain | Error | Aim | Error bar | Seconds |\n" + "|---" * 7 + "|")
     for problem in (linear, logistic, rates):
-        for dim in (10, 30, 60):
+        for dim in (10, 20, 30, 50):
             print(row(problem, dim), flush=True)
