@@ -87,17 +87,18 @@ def test_each_optimizer_beats_random_batches_and_restores_pending_rows(name, opt
         ("linear", None),
         ("ensemble", None),
         *((name, Predictions(TARGETS)) for name in MODELS),
-        pytest.param(
-            "exact",
-            MaxValue(TARGETS),
-            marks=pytest.mark.xfail(
-                raises=RuntimeWarning, reason="Each path's maximum has a kink.", strict=False
-            ),
-        ),
     ],
 )
 def test_lbfgsb_finishes_without_retries(name, target, sequential):
     acqf = qBFAPInformationGain(MODELS[name](), target=target)
+    X, _ = optimize_acqf(acqf, BOUNDS, 2, sequential=sequential, **STARTS)
+    assert acqf(X) > acqf(rand(10, 2, 2)).quantile(0.8)
+
+
+@pytest.mark.filterwarnings("ignore:Optimization failed")
+@pytest.mark.parametrize("sequential", [False, True])
+def test_max_value_is_optimised_despite_the_kink_in_each_paths_maximum(sequential):
+    acqf = qBFAPInformationGain(exact_gp(), target=MaxValue(TARGETS))
     X, _ = optimize_acqf(acqf, BOUNDS, 2, sequential=sequential, **STARTS)
     assert acqf(X) > acqf(rand(10, 2, 2)).quantile(0.8)
 

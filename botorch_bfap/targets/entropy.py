@@ -75,7 +75,7 @@ def continuous_lens(
 
 
 def _normaliser(values: Tensor, mass: Tensor) -> Callable[[Tensor], Tensor]:
-    """A piecewise linear map from each of F columns to normal scores."""
+    """A smooth monotone map from each of F columns to normal scores."""
     grid = (arange(49, values) - 24) / 8
     knots = quantiles(values, mass, torch.special.ndtr(grid).expand(values.shape[1], -1))
     gaps = knots.diff(dim=-1)
@@ -83,19 +83,26 @@ def _normaliser(values: Tensor, mass: Tensor) -> Callable[[Tensor], Tensor]:
     has_atoms = bool((gaps == 0).any())
     gaps = gaps.maximum(1e-12 * gaps.amax(-1, keepdim=True) + 1e-30)
 
+    # Cubic pieces meet at the harmonic mean of their slopes, which leaves no kink and no dip.
+    turn = gaps.diff(dim=-1) / (gaps[:, 1:] + gaps[:, :-1])
+    first, last = pad(turn, (1, 0)), pad(-turn, (0, 1))
+
     def to_normal(v: Tensor) -> Tensor:
         flat = v.reshape(-1, v.shape[-1]).T.contiguous()
         above = torch.searchsorted(knots, flat.detach())
         knot = (above - 1).clamp(0, len(grid) - 2)
-        steps = knot + (flat - knots.gather(1, knot)) / gaps.gather(1, knot)
+        t = (flat - knots.gather(1, knot)) / gaps.gather(1, knot)
+        within = t.clamp(0, 1)
+        bend = (1 - within) * first.gather(1, knot) - within * last.gather(1, knot)
+        steps = knot + t + within * (1 - within) * bend
         # Past the knots, a heavy tail must not run away with the variance.
         inside = steps.clamp(0, len(grid) - 1)
         scores = grid[0] + (inside + 2 * torch.asinh((steps - inside) / 2)) / 8
         if has_atoms:
             beyond = torch.searchsorted(knots, flat.detach(), right=True)
             edges = torch.special.ndtr(grid[0] + (torch.stack([above, beyond]) - 0.5) / 8).to(v)
-            turn = (arange(v.shape[-2], v) * (5**0.5 - 1) / 2 + 0.5).frac()
-            spread = normal_scores(edges[0].lerp(edges[1], turn.expand(v.shape[:-1]).flatten()))
+            place = (arange(v.shape[-2], v) * (5**0.5 - 1) / 2 + 0.5).frac()
+            spread = normal_scores(edges[0].lerp(edges[1], place.expand(v.shape[:-1]).flatten()))
             scores = spread.where(beyond > above + 1, scores)
         return scores.T.reshape(v.shape)
 
