@@ -54,6 +54,13 @@ def test_tiny_gains_keep_their_relative_accuracy(k, scale):
     assert torch.allclose(acquisition(linear(3))(X), size / 2, rtol=0.06, atol=0)
 
 
+def test_the_pool_path_follows_skewed_posteriors():
+    pending, X = 3 * rows(8, 2), rows(6, 1, 2, seed=1)
+    gains = acquisition(logistic(2), X_pending=pending, incremental=True)(X)
+    truth = [known.logistic_gain(torch.cat([pending, x])) - known.logistic_gain(pending) for x in X]
+    assert np.allclose(gains, truth, rtol=0.05, atol=5e-4)
+
+
 def test_pyros_linear_and_finite_tests():
     spec = ModelSpec(
         {"w": D.Normal(torch.zeros(2), torch.tensor([1.0, 1.5]))}, linear(2).likelihood

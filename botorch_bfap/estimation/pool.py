@@ -65,7 +65,8 @@ class Pool:
         # A binary outcome tells little, so it needs few nodes and hardly feels their shape.
         is_binary = type(traits) is BernoulliLaw
         size = plan.pool_nodes * (4 * lens.detail if lens else 1 if is_binary else 2)
-        beliefs = Beliefs.split(root, splitting, plan, size, 0.1 if is_binary else 0.03)
+        count = max(1, plan.pool_regions // (2 if is_binary and not lens else 1))
+        beliefs = Beliefs.split(root, splitting, plan, count, size, 0.1 if is_binary else 0.03)
         return Pool(whole, pending, whole.refined(splitting), beliefs)
 
     @cached_property
@@ -88,7 +89,7 @@ class Pool:
             noise, bias = fold_errors(value, folds.nan_to_num())
             groups = len(self.beliefs.weights)
             # A region's few nodes have the right moments, but not quite the right shape.
-            share = missed + (0.01 + 0.1 * value.abs().clamp_max(1) if groups > 1 else 0.0)
+            share = missed + (0.02 + 0.1 * value.abs().clamp_max(1) if groups > 1 else 0.0)
             bias = bias + self.whole.slack(value) + share * value.abs() + 1e-6 * (len(X) >= MANY)
             work = torch.full_like(value, self.beliefs.mass.numel())
         partition = lambda index: self._partition(X[index, None])

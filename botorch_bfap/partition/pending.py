@@ -7,16 +7,28 @@ import torch
 from torch import Tensor
 
 from botorch_bfap.base.noise import Stream, uniforms
-from botorch_bfap.base.numerics import arange, cholesky, invert_lower, log_diagonal, moments, pick
+from botorch_bfap.base.numerics import (
+    arange,
+    cholesky,
+    invert_lower,
+    log_diagonal,
+    moments,
+    pick,
+    squared_length,
+)
 from botorch_bfap.beliefs.root import FOLDS, Nodes, Root
 from botorch_bfap.partition.average import Average
-from botorch_bfap.partition.gaussians import rule
+from botorch_bfap.partition.batch import Outcomes
+from botorch_bfap.partition.gaussians import height, rule
 from botorch_bfap.partition.ledger import gather
 from botorch_bfap.partition.listing import Listing
 from botorch_bfap.partition.plan import Plan
 from botorch_bfap.partition.posteriors import Posteriors
 from botorch_bfap.partition.splitting import Splitting
 from botorch_bfap.priors.chart import Theta
+
+#: Within this many nats of a Gaussian, a posterior's skew does not show in a gain.
+SHAPELESS = 0.015
 
 
 @dataclass(frozen=True)
@@ -44,10 +56,12 @@ class Beliefs:
         return Beliefs.on(root, shared, weights, mass, listing.records[0])
 
     @staticmethod
-    def split(root: Root, splitting: Splitting, plan: Plan, size: int, slack: float) -> "Beliefs":
-        """Take the first regions of a partition, each with about `size` nodes of its own.
+    def split(
+        root: Root, splitting: Splitting, plan: Plan, count: int, size: int, slack: float
+    ) -> "Beliefs":
+        """Take `count` regions of a partition, each with about `size` nodes of its own.
 
-        Posteriors within `slack` nats of Gaussians are replaced by them, which needs fewest nodes.
+        Posteriors within `slack` nats of Gaussians get a few nodes with their exact moments.
         """
         regions, shared = splitting.regions, root.shared(plan.shared, plan.seed)
 
@@ -61,17 +75,23 @@ class Beliefs:
         plain = splitting.stages[0].posteriors.shared
         if root.is_finite and plain is not None:
             return Beliefs.on(root, shared, plain, *first(plan.coarse))
-        mass, records = first(plan.pool_regions)
+        mass, records = first(count)
         summary = gather(splitting.stages, lambda part: _summary(part, shared))[: len(mass)]
         negentropy, mean, covariance = summary.split([1, root.dim, root.dim**2], -1)
-        e = None
-        if mass.abs() @ negentropy[:, 0] < slack * plan.strictness:
-            e, weights = _standard_nodes(len(mass), size, plan, mean)
-            z = mean[:, None] + e @ cholesky(covariance.unflatten(1, (root.dim, -1))).mT
-        else:
+        distance = mass.abs() @ negentropy[:, 0]
+        if not distance < slack * plan.strictness:
             z = _resampled(splitting, shared, max(64, 4 * size), plan.seed)[: len(mass)]
-            weights = torch.full_like(z[..., 0], 1 / z.shape[1])
-        return Beliefs(root.theta(z), weights[:, None], mass[:, None], records, standard=e)
+            weights = torch.full_like(z[:, None, :, 0], 1 / z.shape[1])
+            return Beliefs(root.theta(z), weights, mass[:, None], records)
+        colour = cholesky(covariance.unflatten(1, (root.dim, -1))).mT
+        e, weights = _standard_nodes(len(mass), size, plan, mean)
+        if is_skewed := bool(distance > SHAPELESS * plan.strictness):
+            level = height(
+                Outcomes(root, splitting.batch, records[None]), mean[:, None] + e @ colour
+            )
+            e, weights = _reshaped(e, weights, level + squared_length(e) / 2)
+        theta, standard = root.theta(mean[:, None] + e @ colour), None if is_skewed else e
+        return Beliefs(theta, weights[:, None], mass[:, None], records, standard=standard)
 
     def replicates(self) -> list["Beliefs"]:
         """Smaller, independent versions, whose spread gives an error."""
@@ -109,6 +129,14 @@ def _standard_nodes(groups: int, size: int, plan: Plan, like: Tensor) -> tuple[T
     e, weights = (part[:, :size] for part in rule(2 * size, plan.dim, plan.seed, turn, like))
     weights = weights / weights.sum(-1, keepdim=True)
     return e @ invert_lower(cholesky(moments(weights, e)[1])).mT, weights
+
+
+def _reshaped(e: Tensor, weights: Tensor, log_ratio: Tensor) -> tuple[Tensor, Tensor]:
+    """Give standard nodes a posterior's skew, by its ratio to the Gaussian, but keep moments."""
+    log_ratio = (log_ratio - log_ratio.median(-1, keepdim=True).values).clamp(-3, 3)
+    weights = (weights.log() + log_ratio).softmax(-1)
+    centre, spread = moments(weights, e)
+    return (e - centre[:, None]) @ invert_lower(cholesky(spread)).mT, weights
 
 
 def _resampled(splitting: Splitting, shared: Nodes, size: int, seed: int) -> Tensor:

@@ -100,7 +100,9 @@ class Splitting:
         spread = variance.lerp(variance.mean(-1, True), 0.5 if plan.best_first else 1.0).sqrt()
         wanted = spread * spread.sum(-1, keepdim=True) / goal[:, None].square()
         wanted = wanted + average.gap[:, None] * plan.budget / (2 * self.slabs)
-        extra = (wanted.clamp(max(1, plan.coarse // self.slabs), 16 * plan.budget) - self.sizes).clamp_min(0)
+        extra = (
+            wanted.clamp(max(1, plan.coarse // self.slabs), 16 * plan.budget) - self.sizes
+        ).clamp_min(0)
         # A round has a fixed cost, so it does not start for a small gain.
         extra = extra * ramp(extra.sum(-1) / self.sizes.sum(-1), 0.4, 0.8)[:, None]
         price = (self.work - self.spent) / self.sizes.detach().ceil().sum(-1)

@@ -122,12 +122,8 @@ def binary_information(logit: Tensor, beliefs: Beliefs, dtype: torch.dtype) -> T
     logit = logit.to(dtype, copy=True).clamp_(-40, 40)
     weights, mass = beliefs.weights.to(logit), beliefs.mass.to(logit)
     overall, p = mass[:, None] @ weights, logit.sigmoid()
-    # p log p + (1 - p) log(1 - p) = log p - (1 - p) logit. The logarithm is the dear part, and
-    # opposite nodes of a Gaussian have one weight, so they can share it.
-    half = p.shape[1] // 2
-    log_p = (p if beliefs.standard is None else p[:, :half] * p[:, half:]).log()
-    within = overall[..., : log_p.shape[1]].flatten() @ log_p.flatten(0, 1)
-    within = within + overall.flatten() @ (p - 1).mul_(logit).flatten(0, 1)
+    # p log p + (1 - p) log(1 - p), with one logarithm.
+    within = overall.flatten() @ torch.addcmul(p.log(), p - 1, logit).flatten(0, 1)
     mean = (weights @ p).flatten(0, 1)
     return within - mass.flatten() @ (mean * safe_log(mean) + (1 - mean) * safe_log(1 - mean))
 
