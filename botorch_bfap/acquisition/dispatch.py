@@ -14,9 +14,8 @@ from torch import Tensor
 from botorch_bfap.acquisition.model import ParametricModel
 from botorch_bfap.base.inputs import as_rows
 from botorch_bfap.estimation.estimator import Engine, build_engine
-from botorch_bfap.estimation.tally import Tally
+from botorch_bfap.estimation.tally import Tally, added
 from botorch_bfap.gp import models
-from botorch_bfap.gp.engine import added
 from botorch_bfap.gp.process import Noise, noise_variances
 from botorch_bfap.partition.batch import Batch
 from botorch_bfap.targets.predictions import Predictions

@@ -9,7 +9,7 @@ from torch import Tensor
 from botorch_bfap.beliefs.root import Root
 from botorch_bfap.estimation.pool import Pool
 from botorch_bfap.estimation.scorer import Scorer
-from botorch_bfap.estimation.tally import Tally, Term, combine
+from botorch_bfap.estimation.tally import Tally, Term, added, combine
 from botorch_bfap.estimation.whole import Whole
 from botorch_bfap.partition.batch import Batch
 from botorch_bfap.partition.plan import Plan
@@ -51,7 +51,8 @@ class Estimator:
 
     def __init__(self, root: Root, lens: Lens | None, budget: int, seed: int) -> None:
         self.root, self.lens = root, lens
-        self.plan = Plan(budget, seed, root.dim, lens.detail if lens else 1, rough=lens is None)
+        rough = lens is None and not root.is_finite
+        self.plan = Plan(budget, seed, root.dim, lens.detail if lens else 1, rough=rough)
         self.scorer = Scorer(root, lens, self.plan)
         self._pools: dict[bool, tuple[Batch | None, Pool]] = {}
 
@@ -61,7 +62,7 @@ class Estimator:
     def _pool(self, pending: Batch | None, like: Batch, audit: bool) -> Pool:
         if audit not in self._pools or not Batch.same(self._pools[audit][0], pending):
             with torch.inference_mode(False), torch.no_grad():
-                own = pending and Batch(pending.X.clone(), pending.counts.clone())
+                own = pending and pending.clone()
                 whole = Whole(self.root, self.scorer, self.plan, audit)
                 self._pools[audit] = own, Pool.of(whole, own, like)
         return self._pools[audit][1]
@@ -76,7 +77,6 @@ class Estimator:
         tolerance: float | None = None,
     ) -> Tally:
         whole = Whole(self.root, self.scorer, self.plan, audit, tolerance)
-        everyone = torch.arange(len(batch), device=batch.X.device)
         rest = torch.ones_like(batch.counts[:, 0])
         terms: list[Term] = []
         (single,) = (batch.counts[:, 0] == 1).nonzero(as_tuple=True)
@@ -86,10 +86,10 @@ class Estimator:
             terms.append((single, trust, step))
             rest = rest.index_put((single,), 1 - trust)
             if pool.base and not incremental:
-                terms.append((single, trust * 1.0, pool.base.repeated(len(single))))
+                terms.append((single, trust, pool.base.repeated(len(single))))
         (others,) = rest.nonzero(as_tuple=True)
         if len(others):
-            own = batch if len(others) == len(everyone) else batch[others]
+            own = batch if len(others) == len(batch) else batch[others]
             terms.append((others, rest[others], whole(own.after(pending) if pending else own)))
             if pending and incremental:
                 terms.append((others, -rest[others], whole(pending).repeated(len(others))))
@@ -119,17 +119,20 @@ class _Differenced:
     ) -> Tally:
         targets = Batch(self.rows[None], self.rows.new_ones(1, len(self.rows)))
         known = pending.after(targets) if pending else targets
-        options = {"audit": audit, "tolerance": tolerance}
-        everyone = torch.arange(len(batch), device=batch.X.device)
-        terms: list[Term] = [
-            (everyone, 1.0, self.without.tally(batch, pending, incremental=incremental, **options)),  # type: ignore[arg-type]
-            (everyone, -1.0, self.given.tally(batch, known, incremental=incremental, **options)),  # type: ignore[arg-type]
+        terms = [
+            (
+                sign,
+                engine.tally(
+                    batch, rows, incremental=incremental, audit=audit, tolerance=tolerance
+                ),
+            )
+            for sign, engine, rows in ((1.0, self.without, pending), (-1.0, self.given, known))
         ]
         if not incremental:
             alone = Whole(self.root, self.given.scorer, self.given.plan, audit)(targets)
-            terms.append((everyone, 1.0, alone.repeated(len(batch))))
-        tally = combine(len(batch), terms)
+            terms.append((1.0, alone))
+        tally = added(*terms)
         if tally.audit is None:
             return tally
-        work = sum(part.audit.work for *_, part in terms if part.audit)
+        work = sum(part.audit.work for _, part in terms if part.audit)
         return Tally(tally.value, replace(tally.audit, work=work))  # type: ignore[arg-type]

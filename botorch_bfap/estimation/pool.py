@@ -48,22 +48,19 @@ class Pool:
             return Pool(whole, None, None, Beliefs.on(root, shared, weights, weights.new_ones(1)))
         traits = root.likelihood.traits(like.X)
         pending = pending.checked(traits.aggregates)
+        # A binary outcome tells little, so it needs few regions and nodes.
+        is_binary = type(traits) is BernoulliLaw
         most = min(
             plan.budget // 2, 1024 if root.is_finite else 8 if lens else plan.pool_regions // 4
         )
         if count_outcomes(root, pending, whole.alone, most) <= most:
-            base = whole.listed(pending, Listing.of(root, pending, whole.alone))[0]
-            size = plan.shared_alone // (4 if type(traits) is BernoulliLaw else 2)
-            shared = whole.alone if lens else root.shared(size, plan.seed)
-            return Pool(
-                whole,
-                pending,
-                base,
-                Beliefs.listed(root, shared, Listing.of(root, pending, shared)),
-            )
+            shared, listing = whole.alone, Listing.of(root, pending, whole.alone)
+            base = whole.listed(pending, listing)[0]
+            if not lens:
+                shared = root.shared(plan.shared_alone // (4 if is_binary else 2), plan.seed)
+                listing = Listing.of(root, pending, shared)
+            return Pool(whole, pending, base, Beliefs.listed(root, shared, listing))
         splitting = whole.coarse(pending, pending.counts.new_zeros(1))
-        # A binary outcome tells little, so it needs few nodes and hardly feels their shape.
-        is_binary = type(traits) is BernoulliLaw
         size = plan.pool_nodes * (4 * lens.detail if lens else 1 if is_binary else 2)
         count = max(1, plan.pool_regions // (2 if is_binary and not lens else 1))
         beliefs = Beliefs.split(root, splitting, plan, count, size, 0.1 if is_binary else 0.03)

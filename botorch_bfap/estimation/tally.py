@@ -111,3 +111,20 @@ def combine(size: int, terms: Sequence[Term]) -> Tally:
         )
 
     return Tally(value, audit, resume if len(steps) == len(terms) else None)
+
+
+def concatenated(tallies: list[Tally]) -> Tally:
+    """One tally for the batches of several, in order."""
+    if len(tallies) == 1:
+        return tallies[0]
+    sizes = [len(tally.value) for tally in tallies]
+    indices = torch.arange(sum(sizes), device=tallies[0].value.device).split(sizes)
+    return combine(sum(sizes), [(index, 1.0, tally) for index, tally in zip(indices, tallies)])
+
+
+def added(*terms: tuple[float, Tally]) -> Tally:
+    """A weighted sum of tallies. One for a lone batch counts for every batch of the first."""
+    size = len(terms[0][1].value)
+    everyone = torch.arange(size, device=terms[0][1].value.device)
+    spread = lambda tally: tally if len(tally.value) == size else tally.repeated(size)
+    return combine(size, [(everyone, weight, spread(tally)) for weight, tally in terms])

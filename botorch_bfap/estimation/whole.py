@@ -41,15 +41,8 @@ class Whole:
         if len(few):
             cost = (int(outcomes[few].max()) + rows) * len(self.alone)
             for index in few.split(block_size(outcomes, cost)):
-                tally, trust = self.listed(
-                    batch[index],
-                    Listing.of(
-                        self.root,
-                        batch[index],
-                        self.alone,
-                        rough=self.plan.rough and not self.root.is_finite,
-                    ),
-                )
+                listing = Listing.of(self.root, batch[index], self.alone, rough=self.plan.rough)
+                tally, trust = self.listed(batch[index], listing)
                 terms.append((index, trust, tally))
                 rest = rest.index_put((index,), 1 - trust)
                 spent[index] = outcomes[index]

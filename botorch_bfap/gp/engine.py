@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from botorch_bfap.base.errors import UnresolvedError
-from botorch_bfap.estimation.tally import Tally, combine
+from botorch_bfap.estimation.tally import Tally
 from botorch_bfap.gp.process import Moments, Process
 from botorch_bfap.partition.batch import Batch
 from botorch_bfap.targets.predictions import Predictions
@@ -86,9 +86,9 @@ class ProcessEngine(ABC, Generic[State]):
         with torch.inference_mode(False), torch.set_grad_enabled(differentiate):
             if self._prepared is None or not Batch.same(self._prepared[0], pending):
                 with torch.no_grad():
-                    own = pending and Batch(pending.X.clone(), pending.counts.clone())
+                    own = pending and pending.clone()
                     self._prepared = own, self._prepare(own)
-            batch = Batch(batch.X.clone(), batch.counts.clone())
+            batch = batch.clone()
             tally = self._tally(batch, self._prepared[1], Request(incremental, audit, tolerance))
         if not tally.value.isfinite().all():
             raise UnresolvedError(
@@ -102,20 +102,3 @@ class ProcessEngine(ABC, Generic[State]):
             return Pending(self.anchors, None, None)
         anchors = pending.X[0] if self.anchors is None else torch.cat([pending.X[0], self.anchors])
         return Pending(anchors, self.process.at(pending.X, self.anchors), pending.counts)
-
-
-def concatenated(tallies: list[Tally]) -> Tally:
-    """One tally for the batches of several, in order."""
-    if len(tallies) == 1:
-        return tallies[0]
-    sizes = [len(tally.value) for tally in tallies]
-    indices = torch.arange(sum(sizes), device=tallies[0].value.device).split(sizes)
-    return combine(sum(sizes), [(index, 1.0, tally) for index, tally in zip(indices, tallies)])
-
-
-def added(*terms: tuple[float, Tally]) -> Tally:
-    """A weighted sum of tallies. One for a lone batch counts for every batch of the first."""
-    size = len(terms[0][1].value)
-    everyone = torch.arange(size, device=terms[0][1].value.device)
-    spread = lambda tally: tally if len(tally.value) == size else tally.repeated(size)
-    return combine(size, [(everyone, weight, spread(tally)) for weight, tally in terms])

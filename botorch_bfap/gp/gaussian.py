@@ -7,9 +7,9 @@ from torch import Tensor
 
 from botorch_bfap.base.numerics import arange, block_size
 from botorch_bfap.beliefs.root import FOLDS
-from botorch_bfap.estimation.tally import Audit, Partition, Tally, fold_errors
+from botorch_bfap.estimation.tally import Audit, Partition, Tally, added, concatenated, fold_errors
 from botorch_bfap.gp.closed_form import ClosedForm, Targets
-from botorch_bfap.gp.engine import Pending, ProcessEngine, Request, added, concatenated
+from botorch_bfap.gp.engine import Pending, ProcessEngine, Request
 from botorch_bfap.gp.maximum import Paths, highest_after
 from botorch_bfap.gp.members import Outcomes
 from botorch_bfap.gp.process import Moments

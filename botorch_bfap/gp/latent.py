@@ -19,10 +19,10 @@ from botorch_bfap.base.numerics import cholesky, invert_lower
 from botorch_bfap.beliefs.root import Root, update
 from botorch_bfap.estimation.estimator import Engine, build_engine
 from botorch_bfap.estimation.scorer import Scorer
-from botorch_bfap.estimation.tally import Tally
+from botorch_bfap.estimation.tally import Tally, added, concatenated
 from botorch_bfap.estimation.whole import Whole
 from botorch_bfap.gp.channels import CumulantChannel, ProbitChannel
-from botorch_bfap.gp.engine import Pending, ProcessEngine, Request, State, added, concatenated
+from botorch_bfap.gp.engine import Pending, ProcessEngine, Request, State
 from botorch_bfap.gp.maximum import Paths, highest_after
 from botorch_bfap.gp.process import Moments
 from botorch_bfap.partition.batch import Batch

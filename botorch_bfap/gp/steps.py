@@ -16,10 +16,10 @@ from botorch_bfap.base.numerics import block_size, eye, invert_lower, moments, s
 from botorch_bfap.beliefs.root import Root
 from botorch_bfap.estimation.pool import Pool
 from botorch_bfap.estimation.scorer import Scorer
-from botorch_bfap.estimation.tally import Audit, Partition, Tally, Term, combine
+from botorch_bfap.estimation.tally import Audit, Partition, Tally, Term, added, combine
 from botorch_bfap.estimation.whole import Whole
 from botorch_bfap.gp.channels import CumulantChannel, Levels
-from botorch_bfap.gp.engine import Pending, ProcessEngine, Request, added
+from botorch_bfap.gp.engine import Pending, ProcessEngine, Request
 from botorch_bfap.gp.latent import LatentEngine, LatentTargetEngine, whitened_rows
 from botorch_bfap.gp.probit import label_information, normal_cdf, pair_information
 from botorch_bfap.gp.process import Moments

@@ -34,6 +34,9 @@ class Batch:
             return a is b
         return torch.equal(a.X, b.X) and torch.equal(a.counts, b.counts)
 
+    def clone(self) -> "Batch":
+        return Batch(self.X.clone(), self.counts.clone())
+
     def after(self, earlier: "Batch") -> "Batch":
         """Put the rows of one earlier batch before each of these, where they keep their noise."""
         X, counts = earlier.X.expand(len(self), -1, -1), earlier.counts.expand(len(self), -1)

@@ -65,7 +65,7 @@ class Surveyor:
         records, weight, sources = self._simulate(batch, point, plan.seed)
         records, weight = records if is_smooth else records.detach(), weight * wanted
         table = log_likelihood(*batch.law(root, shared), records, batch.counts)
-        plain = reweight(table, shared.weights, rough=plan.rough and not root.is_finite)
+        plain = reweight(table, shared.weights, rough=plan.rough)
         refuse_rounded(plain.log_evidence)
         pool = Pool(
             Outcomes(root, batch, records),
