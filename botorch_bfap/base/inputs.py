@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from botorch_bfap.base.numerics import all_finite
+
 MAX_COUNT = 10**10
 
 
@@ -23,8 +25,7 @@ def as_tensor(
                 f"is not ({error}). Encode categories as numbers and fill or drop missing values."
             ) from error
     tensor = value.to(dtype=dtype, device=device)
-    # A sum is the cheapest screen, though it can overflow when every entry is finite.
-    if not tensor.detach().sum().isfinite() and not tensor.isfinite().all():
+    if not all_finite(tensor) and not tensor.isfinite().all():
         where = tuple((~tensor.isfinite()).nonzero()[0].tolist())
         raise ValueError(
             f"{name} holds {tensor[where].item()} at index {where}. "

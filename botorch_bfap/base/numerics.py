@@ -28,14 +28,20 @@ def keep_blocks_in_memory() -> None:
 
 def in_blocks(fn: Callable[[Tensor], Tensor], items: Tensor, cost: int, dim: int = 0) -> Tensor:
     """Apply `fn` to blocks of `items` along `dim`, and join the results."""
-    parts = [fn(block) for block in items.split(block_size(items, cost), dim)]
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+    if (size := block_size(items, cost)) >= items.shape[dim]:
+        return fn(items)
+    return torch.cat([fn(block) for block in items.split(size, dim)], dim)
 
 
 def ramp(x: Tensor, start: float, end: float) -> Tensor:
     """Rise smoothly from 0 at `start` to 1 at `end`: a threshold that optimizers can cross."""
     t = ((x - start) / (end - start)).clamp(0, 1)
-    return t * t * (3 - 2 * t)
+    return t * t * torch.rsub(t, 3, alpha=2)
+
+
+def all_finite(x: Tensor) -> bool:
+    """A one-pass screen for NaN and infinity. A sum that overflows fails it too."""
+    return math.isfinite(x.sum().item())
 
 
 def safe_log(x: Tensor) -> Tensor:
@@ -54,6 +60,13 @@ def compact(x: Tensor, *dims: int) -> Tensor:
         if x.stride(dim) == 0 and x.shape[dim] > 1:
             x = x.narrow(dim, 0, 1)
     return x
+
+
+def mixed_product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, worked out in the lower of their precisions and returned in the higher."""
+    if a.dtype == b.dtype:
+        return a @ b
+    return (a.float() @ b.float()).to(torch.promote_types(a.dtype, b.dtype))
 
 
 def row_sums(x: Tensor) -> Tensor:
@@ -99,6 +112,13 @@ def quadratic_terms(z: Tensor) -> Tensor:
     """Return 1, z_i and z_i z_j (i <= j) for `n x d` points."""
     row, column = torch.triu_indices(z.shape[1], z.shape[1], device=z.device)
     return torch.cat([torch.ones_like(z[:, :1]), z, z[:, row] * z[:, column]], -1)
+
+
+def pair_places(size: int, device: torch.device) -> Tensor:
+    """For each entry of a symmetric matrix, its place in the flattened upper triangle."""
+    i = torch.arange(size, device=device)
+    low, high = i.minimum(i[:, None]), i.maximum(i[:, None])
+    return low * (2 * size - low - 1) // 2 + high
 
 
 def pick(weights: Tensor, levels: Tensor) -> Tensor:

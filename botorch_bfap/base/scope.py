@@ -1,7 +1,7 @@
 """Run users' functions vectorised, in the model's dtype and on its device."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from threading import RLock
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 # The validation flag and the random state are global: threads must not restore each other's.
 _GLOBALS = RLock()
+_NOTHING = nullcontext()
 
 
 class _Cast(TorchFunctionMode):
@@ -61,15 +62,16 @@ class Scope:
 
     @contextmanager
     def __call__(self, *, learn: bool = False) -> Iterator[None]:
-        with _GLOBALS, ExitStack() as stack:
-            stack.callback(setattr, Distribution, "_validate_args", Distribution._validate_args)
-            Distribution._validate_args = False
-            if torch.empty(0).device != self.like.device:
-                stack.enter_context(self.like.device)
-            mode = stack.enter_context(_Cast(self.like)) if self.casts else None
-            yield
-            if learn and mode:
-                self.casts = mode.was_needed
+        elsewhere = torch.empty(0).device != self.like.device
+        cast = _Cast(self.like) if self.casts else None
+        with _GLOBALS, self.like.device if elsewhere else _NOTHING, cast or _NOTHING:
+            validates, Distribution._validate_args = Distribution._validate_args, False
+            try:
+                yield
+            finally:
+                Distribution._validate_args = validates
+        if learn and cast:
+            self.casts = cast.was_needed
 
     def map(self, fn: Callable[..., Any], *args: Any, in_dims: Any = 0, learn: bool = False) -> Any:
         """Vectorise `fn` over the first dimension of `args`."""

@@ -56,7 +56,7 @@ class Density:
         law, counts = self.law(theta), self.data.counts[None]
         if self._records is None:
             self._records = law.record(law.from_columns(self.data.Y[None, None]), counts[None])
-        return law.log_likelihood(self._records, counts)[0, 0]
+        return law.paired(self._records, counts)[0, 0]
 
     def omitted(self, z: Tensor) -> float:
         """The constant that the density leaves out, found at one sound point."""

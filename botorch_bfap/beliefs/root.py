@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from botorch_bfap.base.errors import UnresolvedError
 from botorch_bfap.base.mixture import Mixture
@@ -38,6 +39,11 @@ FOLDS = 4
 #: Root mass that may be dropped where the user's functions are not finite.
 NEGLIGIBLE = 1e-5
 LOWEST_EFFICIENCY = 0.02
+#: Nodes that share a weight in a levelled rule.
+RUN = 8
+CACHED = 24
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,8 @@ class Nodes:
     weights: Tensor  # N, summing to one
     log_density: Tensor  # N
     log_proposal: Tensor  # N
+    #: The nodes come in runs of this many with equal weights, though not in order.
+    run: int = 1
 
     def __len__(self) -> int:
         return len(self.z)
@@ -88,15 +96,19 @@ class Root:
         self.proposal = self.mixture.widened()
         # Computed now, since tensors cached under inference mode would break later gradients.
         _ = self.mixture.precision, self.proposal.whiten
-        self._cache: dict[tuple[Any, ...], Nodes] = {}
+        self._cache: dict[tuple[Any, ...], Any] = {}
+
+    def _placed(self, z: Tensor) -> Tensor:
+        """The same points in the chart's coordinates."""
+        return linear(z, self.scale, self.centre)
 
     def theta(self, z: Tensor) -> Theta:
-        return self.density.chart.decode(self.centre + z @ self.scale.T)[0]
+        return self.density.chart.theta(self._placed(z))
 
     def _evaluate(self, z: Tensor) -> tuple[Theta, Tensor]:
         if self.fit.is_exact:
             return self.theta(z), self.mixture.log_prob(z)
-        theta, height = self.density.evaluate((self.centre + z @ self.scale.T).flatten(0, -2))
+        theta, height = self.density.evaluate(self._placed(z).flatten(0, -2))
         theta = {name: value.unflatten(0, z.shape[:-1]) for name, value in theta.items()}
         offset = log_diagonal(self.scale) - self.fit.log_evidence
         return theta, height.reshape(z.shape[:-1]) + offset
@@ -161,6 +173,24 @@ class Root:
 
         return self.cached(("shared", count, seed), build)
 
+    def levelled(self, count: int, seed: int) -> Nodes:
+        """A small rule for pools: it matches more moments, and has runs of equal weights."""
+
+        def terms(nodes: Nodes) -> Tensor:
+            # The radius is damped, so that a few far nodes do not rule the skew and kurtosis.
+            radius = (squared_length(nodes.z)[:, None] / (4 * self.dim)).tanh()
+            shape = torch.cat([nodes.z, radius], -1) * radius
+            return torch.cat([self._moments(nodes, 2 * count), shape[:, : count // 32]], -1)
+
+        def build() -> Nodes:
+            nodes = self.shared(count, seed)
+            gaps = terms(nodes) - self.reference.weights @ terms(self.reference)
+            weights, order = tilt(nodes.weights, gaps).sort()
+            level = weights.view(-1, RUN).mean(-1).repeat_interleave(RUN)
+            return replace(nodes, weights=level.scatter(0, order, level), run=RUN)
+
+        return self.cached(("levelled", count, seed), build)
+
     def _moments(self, nodes: Nodes, size: int) -> Tensor:
         """As many low moments as `size` nodes can match with ease."""
         radial = self.bounded(nodes.log_density), squared_length(nodes.z)
@@ -171,13 +201,15 @@ class Root:
             return torch.cat([terms, nodes.z.square()], -1)
         return terms[:, :2]
 
-    def cached(self, key: tuple[Any, ...], build: Callable[[], Nodes]) -> Nodes:
-        if key not in self._cache:
-            if len(self._cache) > 16:
-                self._cache.clear()
+    def cached(self, key: tuple[Any, ...], build: Callable[[], T]) -> T:
+        """Keep the results that were used last."""
+        if (found := self._cache.pop(key, None)) is None:
             with torch.inference_mode(False), torch.no_grad():
-                self._cache[key] = build()
-        return self._cache[key]
+                found = build()
+        self._cache[key] = found
+        for stale in list(self._cache)[:-CACHED]:
+            self._cache.pop(stale, None)
+        return found
 
     def law(self, theta: Theta, X: Tensor) -> Law:
         return self.likelihood.law(theta, X)
@@ -218,6 +250,8 @@ class FiniteRoot(Root):
 
     def shared(self, count: int, seed: int) -> Nodes:
         return self.reference
+
+    levelled = shared
 
 
 def update(spec: ModelSpec, data: Data | None, like: Tensor) -> Root:

@@ -51,21 +51,22 @@ class Estimator:
 
     def __init__(self, root: Root, lens: Lens | None, budget: int, seed: int) -> None:
         self.root, self.lens = root, lens
-        rough = lens is None and not root.is_finite
-        self.plan = Plan(budget, seed, root.dim, lens.detail if lens else 1, rough=rough)
-        self.scorer = Scorer(root, lens, self.plan)
-        self._pools: dict[bool, tuple[Batch | None, Pool]] = {}
+        rough = (lens is None or lens.rough) and not root.is_finite
+        plan = Plan(budget, seed, root.dim, lens.detail if lens else 1, rough=rough)
+        self.whole = Whole(root, Scorer(root, lens, plan), plan, audit=False)
+        self._pools: dict[tuple[bool, bool], tuple[Batch | None, Pool]] = {}
 
     def rebuilt(self, budget: int, seed: int) -> "Estimator":
         return Estimator(self.root, self.lens, budget, seed)
 
-    def _pool(self, pending: Batch | None, like: Batch, audit: bool) -> Pool:
-        if audit not in self._pools or not Batch.same(self._pools[audit][0], pending):
-            with torch.inference_mode(False), torch.no_grad():
-                own = pending and pending.clone()
-                whole = Whole(self.root, self.scorer, self.plan, audit)
-                self._pools[audit] = own, Pool.of(whole, own, like)
-        return self._pools[audit][1]
+    def _pool(self, pending: Batch | None, batch: Batch, audit: bool) -> Pool:
+        # What is built in inference mode cannot serve gradients.
+        key = audit, torch.is_inference_mode_enabled()
+        if key not in self._pools or not Batch.same(self._pools[key][0], pending):
+            with torch.no_grad():
+                own, whole = pending and pending.clone(), replace(self.whole, audit=audit)
+                self._pools[key] = own, Pool.of(whole, own, batch.X)
+        return self._pools[key][1]
 
     def tally(
         self,
@@ -76,17 +77,36 @@ class Estimator:
         audit: bool = False,
         tolerance: float | None = None,
     ) -> Tally:
-        whole = Whole(self.root, self.scorer, self.plan, audit, tolerance)
+        whole = replace(self.whole, audit=True, tolerance=tolerance) if audit else self.whole
+        if audit or (batch.X.requires_grad and torch.is_grad_enabled()):
+            return self._tally(whole, batch, pending, incremental)
+        # Small tensors are faster without the records that autograd keeps even under no_grad.
+        with torch.inference_mode():
+            value = self._tally(whole, batch, pending, incremental).value
+        return Tally(value.clone())
+
+    def _tally(self, whole: Whole, batch: Batch, pending: Batch | None, incremental: bool) -> Tally:
+        steps = (not self.lens or self.lens.is_cheap) and can_step(self.root, batch)
+        if not steps and not pending:
+            return whole(batch)
+        step = trust = base = None
+        is_single = batch.counts[:, 0] == 1
+        singles = int(is_single.count_nonzero()) * steps
+        if singles:
+            pool, is_all = self._pool(pending, batch, whole.audit), singles == len(batch)
+            step, trust = pool(batch.X[:, 0] if is_all else batch.X[is_single, 0])
+            base = None if incremental else pool.base
+            if trust is None and is_all and not whole.audit:
+                return Tally(step.value + base.value) if base else step
         rest = torch.ones_like(batch.counts[:, 0])
         terms: list[Term] = []
-        (single,) = (batch.counts[:, 0] == 1).nonzero(as_tuple=True)
-        if len(single) and (not self.lens or self.lens.is_cheap) and can_step(self.root, batch):
-            pool = self._pool(pending, batch, audit)
-            step, trust = pool(batch.X[single, 0])
+        if step:
+            (single,) = is_single.nonzero(as_tuple=True)
+            trust = rest[single] if trust is None else trust
             terms.append((single, trust, step))
             rest = rest.index_put((single,), 1 - trust)
-            if pool.base and not incremental:
-                terms.append((single, trust, pool.base.repeated(len(single))))
+            if base:
+                terms.append((single, trust, base.repeated(len(single))))
         (others,) = rest.nonzero(as_tuple=True)
         if len(others):
             own = batch if len(others) == len(batch) else batch[others]
@@ -129,7 +149,7 @@ class _Differenced:
             for sign, engine, rows in ((1.0, self.without, pending), (-1.0, self.given, known))
         ]
         if not incremental:
-            alone = Whole(self.root, self.given.scorer, self.given.plan, audit)(targets)
+            alone = replace(self.given.whole, audit=audit)(targets)
             terms.append((1.0, alone))
         tally = added(*terms)
         if tally.audit is None:

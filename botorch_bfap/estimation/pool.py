@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,11 +15,11 @@ from botorch_bfap.outcomes.continuous import NormalLaw
 from botorch_bfap.outcomes.discrete import BernoulliLaw
 from botorch_bfap.outcomes.law import Law
 from botorch_bfap.partition.batch import Batch
+from botorch_bfap.partition.binary import Runs, binary_information
 from botorch_bfap.partition.listing import Listing, count_outcomes
 from botorch_bfap.partition.pending import Beliefs
 from botorch_bfap.partition.step import (
     Step,
-    binary_information,
     candidate_law,
     grid_size,
     normal_information,
@@ -40,45 +40,51 @@ class Pool:
     beliefs: Beliefs
 
     @staticmethod
-    def of(whole: Whole, pending: Batch | None, like: Batch) -> "Pool":
+    def of(whole: Whole, pending: Batch | None, like: Tensor) -> "Pool":
         root, plan, lens = whole.root, whole.plan, whole.scorer.lens
+        traits = root.likelihood.traits(like)
+        is_binary = type(traits) is BernoulliLaw
+        packing = plan.packing(is_binary=is_binary, has_target=lens is not None)
+        nodes = root.levelled if is_binary and not lens else root.shared
         if pending is None:
-            shared = whole.alone if lens else root.shared(plan.shared_alone // 2, plan.seed)
+            shared = nodes(packing.root_nodes, plan.seed)
             weights = shared.weights[None]
             return Pool(whole, None, None, Beliefs.on(root, shared, weights, weights.new_ones(1)))
-        traits = root.likelihood.traits(like.X)
         pending = pending.checked(traits.aggregates)
-        # A binary outcome tells little, so it needs few regions and nodes.
-        is_binary = type(traits) is BernoulliLaw
-        most = min(
-            plan.budget // 2, 1024 if root.is_finite else 8 if lens else plan.pool_regions // 4
-        )
-        if count_outcomes(root, pending, whole.alone, most) <= most:
-            shared, listing = whole.alone, Listing.of(root, pending, whole.alone)
+        most = min(plan.budget // 2, 1024 if root.is_finite else packing.listed)
+        outcomes = count_outcomes(root, pending, whole.alone, most)
+        if outcomes is not None and outcomes <= most:
+            listing = Listing.of(root, pending, whole.alone)
             base = whole.listed(pending, listing)[0]
-            if not lens:
-                shared = root.shared(plan.shared_alone // (4 if is_binary else 2), plan.seed)
+            count = packing.root_nodes if outcomes <= 2 else packing.listed_nodes
+            if (shared := nodes(count, plan.seed)) is not whole.alone:
                 listing = Listing.of(root, pending, shared)
             return Pool(whole, pending, base, Beliefs.listed(root, shared, listing))
-        splitting = whole.coarse(pending, pending.counts.new_zeros(1))
-        size = plan.pool_nodes * (4 * lens.detail if lens else 1 if is_binary else 2)
-        count = max(1, plan.pool_regions // (2 if is_binary and not lens else 1))
-        beliefs = Beliefs.split(root, splitting, plan, count, size, 0.1 if is_binary else 0.03)
-        return Pool(whole, pending, whole.refined(splitting), beliefs)
+        used, splitting = whole.resolving(pending)
+        beliefs = Beliefs.split(root, splitting, used.plan, packing)
+        return Pool(whole, pending, used.refined(splitting), beliefs)
+
+    @cached_property
+    def _runs(self) -> Runs:
+        return Runs.of(self.whole.root, self.beliefs)
 
     @cached_property
     def _values(self) -> Tensor | None:
         lens = self.whole.scorer.lens
-        with torch.inference_mode(False), torch.no_grad():
-            return lens.read(self.beliefs.theta) if lens else None
+        with torch.no_grad():
+            return lens.read(self.beliefs.theta).to(self.beliefs.mass) if lens else None
 
     @cached_property
     def _replicates(self) -> list["Pool"]:
         return [replace(self, beliefs=beliefs) for beliefs in self.beliefs.replicates()]
 
-    def __call__(self, X: Tensor) -> tuple[Tally, Tensor]:
-        """The gain of each of `C x d` rows beyond the pending ones, and how far to trust it."""
+    def __call__(self, X: Tensor) -> tuple[Tally, Tensor | None]:
+        """The gain of each of `C x d` rows beyond the pending ones, and how far to trust it.
+
+        None stands for full trust in all of them.
+        """
         value, missed, trust = self._gains(X)
+        trust = None if trust is None or trust.min().item() == 1 else trust
         if not self.whole.audit:
             return Tally(value), trust
         with torch.no_grad():
@@ -87,21 +93,40 @@ class Pool:
             groups = len(self.beliefs.weights)
             # A region's few nodes have the right moments, but not quite the right shape.
             share = missed + (0.02 + 0.1 * value.abs().clamp_max(1) if groups > 1 else 0.0)
-            bias = bias + self.whole.slack(value) + share * value.abs() + 1e-6 * (len(X) >= MANY)
+            bias = (
+                bias
+                + self.whole.scorer.slack(value)
+                + share * value.abs()
+                + 1e-6 * (len(X) >= MANY)
+            )
             work = torch.full_like(value, self.beliefs.mass.numel())
         partition = lambda index: self._partition(X[index, None])
         return Tally(value, Audit(noise, bias, work, partition)), trust
 
-    def _gains(self, X: Tensor) -> Tensor:
-        """Rows of gain, relative error and trust, by a shortcut where one holds."""
+    def _gains(self, X: Tensor) -> tuple[Tensor, Tensor | float, Tensor | None]:
+        """Each row's gain, its relative error and the trust in it."""
+        is_binary = type(self.whole.root.likelihood.traits(X)) is BernoulliLaw
+        if not is_binary or self._values is not None or len(X) < MANY or X.requires_grad:
+            gain, error, trust = self._in_full(X)
+            return gain, error, trust
+        gain = self._runs(X)
+        lowest, highest = gain.aminmax()
+        if lowest.item() >= TINY and highest.item() < 1:
+            return gain, 0.0, None
+        (redone,) = (~((gain >= TINY) & (gain < 1))).nonzero(as_tuple=True)
+        own, _, trust = self._in_full(X[redone])
+        return (
+            gain.index_put((redone,), own),
+            0.0,
+            torch.ones_like(gain).index_put((redone,), trust),
+        )
+
+    def _in_full(self, X: Tensor) -> Tensor:
+        """The same as three rows, in the model's precision, by a shortcut where one holds."""
         root, (groups, regions, size) = self.whole.root, self.beliefs.weights.shape
         law = root.likelihood.traits(X)
         if self._values is None and type(law) is BernoulliLaw:
-            rough = len(X) >= MANY and not X.requires_grad
-            found = self._in_blocks(partial(self._binary, rough=rough), X, groups * size)
-            if rough and (tiny := found[0] < TINY).any():
-                found[:, tiny] = self._in_blocks(self._binary, X[tiny], groups * size)
-            return found
+            return self._in_blocks(self._binary, X, groups * size)
         cost = groups * grid_size(law, self.beliefs) * (size + regions)
         if self._values is not None:
             levels = 2 if type(law) is BernoulliLaw else grid_size(law, self.beliefs)
@@ -127,9 +152,8 @@ class Pool:
 
         return in_blocks(block, X, cost).T
 
-    def _binary(self, law: BernoulliLaw, rough: bool = False) -> Tensor:
-        logit = law.parameters[0]
-        gain = binary_information(logit, self.beliefs, torch.float32 if rough else logit.dtype)
+    def _binary(self, law: BernoulliLaw) -> Tensor:
+        gain = binary_information(law.parameters[0], self.beliefs)
         return torch.stack([gain, torch.zeros_like(gain), torch.ones_like(gain)])
 
     def _normal(self, law: NormalLaw) -> Tensor:

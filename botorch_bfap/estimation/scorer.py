@@ -1,11 +1,12 @@
 """Score posteriors under a target, against the root."""
 
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor
 
-from botorch_bfap.base.numerics import squared_length
+from botorch_bfap.base.numerics import mixed_product, squared_length
 from botorch_bfap.beliefs.root import FOLDS, Nodes, Root
 from botorch_bfap.partition.plan import Plan
 from botorch_bfap.partition.posteriors import Posteriors
@@ -51,11 +52,16 @@ class Scorer:
     def goal(self, value: Tensor) -> Tensor:
         """The standard error to aim for. Small gains get a relative one, so that they rank."""
         absolute, relative = self.lens.accuracy if self.lens else ACCURACY
-        size = (value.square() + 1e-24).sqrt()
-        return (
-            1 / (1 / (absolute + relative * size).square() + 1 / (0.03 * size).square()).sqrt()
-            + 1e-11
-        )
+        size = value.abs() + 1e-9
+        loose, tight = absolute + relative * size, 0.03 * size
+        return loose * tight / loose.hypot(tight)
+
+    def slack(self, value: Tensor) -> Tensor:
+        """The error that no replicate shows: the root's own, the score's own, and rounding."""
+        share = 0.0 if self.root.is_finite else 3e-4 / self.root.fit.efficiency
+        share += self.lens.slack if self.lens else 0.0
+        floor = self.lens.floor if self.lens else 0.0
+        return share * value.abs() + floor + 64 * torch.finfo(value.dtype).eps
 
     def _control_means(
         self, weights: Tensor, z: Tensor, log_density: Tensor, values: Tensor | None
@@ -84,6 +90,7 @@ class Scorer:
     def _look(self, nodes: Nodes) -> _Before:
         lens, ones = self.lens, torch.ones_like(nodes.weights)[:, None, None]
         values = lens.read({k: v[None] for k, v in nodes.theta.items()})[0] if lens else ones[:, 0]
+        values = values.to(ones)
         each = nodes.z[:, None], nodes.log_density[:, None], values[:, None]
         controls = self._control_means(ones, *each)
         score = folds = controls.new_zeros(1)
@@ -109,20 +116,20 @@ class Scorer:
         before, nodes = self.before(shared), posteriors.nodes
         local = self.lens.read(nodes.theta) if self.lens and nodes else None
         score = self._score(posteriors, before.values, local)
-        baseline, reliance = before.baseline, posteriors.reliance
-        columns = score[:, None] - baseline[0]
+        baseline, columns = before.baseline, score[:, None]
         if controls:
-            means = score.new_zeros(len(score), len(baseline) - 1)
+            means = []
             if posteriors.shared is not None:
-                means = means + posteriors.shared @ before.controls.to(posteriors.shared)
+                means.append(mixed_product(posteriors.shared, before.controls))
             if posteriors.local is not None and nodes:
                 weights = posteriors.local[:, None]
-                means = means + self._control_means(weights, nodes.z, nodes.log_density, local)
+                means.append(self._control_means(weights, nodes.z, nodes.log_density, local))
                 # The root's error on shared nodes cancels the regions'. On local ones it would not.
-                size = (self.lens.finer if self.lens else 8) * len(shared)
+                size = (self.lens.finer if self.lens else 8) * 2 * len(shared)
                 finer = self.before(self.root.shared(size, self.plan.seed + 1))
-                baseline = torch.lerp(baseline, finer.baseline, reliance[:, None])
-            columns = torch.cat([score[:, None], means], -1) - baseline
+                baseline = torch.lerp(baseline, finer.baseline, posteriors.reliance[:, None])
+            columns = torch.cat([columns, reduce(torch.add, means)], -1)
+        columns = columns - (baseline if controls else baseline[0])
         if not audit:
             return columns
         if self.root.is_finite:
@@ -132,7 +139,7 @@ class Scorer:
             for fold in range(FOLDS):
                 part = slice(fold * size, (fold + 1) * size)
                 replicate = posteriors.replicate(part, FOLDS, fold % 2)
-                drift = (before.folds[fold] - before.baseline[0]) * (1 - reliance)
+                drift = (before.folds[fold] - before.baseline[0]) * (1 - posteriors.reliance)
                 change = self._score(replicate, before.values[part], local) - score - drift
                 each.append(columns[:, 0] + change)
         return torch.cat([columns, torch.stack(each, -1)], -1)

@@ -1,21 +1,48 @@
-"""The gain of whole batches: by listing their outcomes where those are few, else by splitting."""
+"""The gain of whole batches, from the cheapest kind of partition that resolves each.
 
-import copy
+In order: a list of all outcomes, regions on shared nodes alone, the same with more of those
+nodes, and regions with local nodes too. Near a threshold two kinds share the answer, which keeps
+it continuous in X.
+"""
+
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from botorch_bfap.base.errors import UnresolvedError
-from botorch_bfap.base.numerics import block_size, ramp
-from botorch_bfap.beliefs.root import FOLDS, Nodes, Root
+from botorch_bfap.base.numerics import all_finite, block_size, ramp
+from botorch_bfap.beliefs.root import Nodes, Root
+from botorch_bfap.estimation.audits import audit_listing, audit_splitting
 from botorch_bfap.estimation.scorer import Scorer
-from botorch_bfap.estimation.tally import Audit, Partition, Tally, Term, combine, fold_errors
+from botorch_bfap.estimation.tally import Tally, Term, combine
+from botorch_bfap.partition.average import Average
 from botorch_bfap.partition.batch import Batch
 from botorch_bfap.partition.listing import Listing, count_outcomes
 from botorch_bfap.partition.plan import Plan
-from botorch_bfap.partition.splitting import Splitting
+from botorch_bfap.partition.regions import Regions
+from botorch_bfap.partition.splitting import Account, Scoring, Splitting
+
+#: Shared nodes alone are tried on batches of up to this many outcomes. Longer ones seldom pass.
+SHORT = 32
+
+
+class _Shares:
+    """What has been answered for each of B batches, and what is left of its budget."""
+
+    def __init__(self, like: Tensor) -> None:
+        self.terms: list[Term] = []
+        self.rest, self.spent = torch.ones_like(like), torch.zeros_like(like)
+        self.portion = torch.ones_like(like)
+
+    def add(self, index: Tensor, trust: Tensor, tally: Tally) -> None:
+        share = self.rest[index] * trust
+        self.terms.append((index, share, tally))
+        self.rest = self.rest.index_add(0, index, -share)
+
+    def account(self, index: Tensor) -> Account:
+        return Account(self.spent[index], self.portion[index])
 
 
 @dataclass(frozen=True)
@@ -30,32 +57,59 @@ class Whole:
     def alone(self) -> Nodes:
         return self.root.shared(self.plan.shared_alone, self.plan.seed)
 
+    @cached_property
+    def plain(self) -> tuple["Whole", ...]:
+        """The versions that use shared nodes alone, from the fewest to the most."""
+        plan = self.plan
+        if self.root.is_finite or 8 * plan.coarse > plan.budget or not plan.best_first:
+            return ()
+        return tuple(replace(self, plan=replace(plan, breadth=breadth)) for breadth in (1, 4))
+
     def __call__(self, batch: Batch) -> Tally:
-        batch = batch.checked(self.root.likelihood.traits(batch.X).aggregates)
-        lens, rows = self.scorer.lens, batch.X.shape[1]
+        traits, lens = self.root.likelihood.traits(batch.X), self.scorer.lens
+        batch = batch.checked(traits.aggregates)
         most = self.plan.budget // (2 if lens is None or lens.is_cheap else 8)
         outcomes = count_outcomes(self.root, batch, self.alone, most)
-        rest, spent = torch.ones_like(outcomes), torch.zeros_like(outcomes)
-        terms: list[Term] = []
-        (few,) = (outcomes <= most).nonzero(as_tuple=True)
-        if len(few):
-            cost = (int(outcomes[few].max()) + rows) * len(self.alone)
-            for index in few.split(block_size(outcomes, cost)):
-                listing = Listing.of(self.root, batch[index], self.alone, rough=self.plan.rough)
-                tally, trust = self.listed(batch[index], listing)
-                terms.append((index, trust, tally))
-                rest = rest.index_put((index,), 1 - trust)
-                spent[index] = outcomes[index]
-        (many,) = rest.nonzero(as_tuple=True)
-        if len(many):
-            shared = len(self.root.shared(self.plan.shared, self.plan.seed))
-            # Tables are passed over few times, so large blocks that spread the overhead win.
-            local = self.plan.local * (self.plan.dim + 4 * self.scorer.width)
-            cost = self.plan.coarse * (2 * shared + local + (self.plan.dim + 2) * rows) // 4
-            for index in many.split(block_size(outcomes, cost)):
-                splitting = self.coarse(batch[index], spent[index])
-                terms.append((index, rest[index], self.refined(splitting)))
-        return combine(len(batch), terms)
+        shares, hope = _Shares(batch.counts[:, 0]), self._hope(batch)
+        if outcomes is not None and (is_few := outcomes <= most).any():
+            self._list(batch, outcomes, is_few, shares)
+            hope = hope * ~is_few
+        for whole in self.plain:
+            for index in _blocks(hope, whole._cost(batch)):
+                own = batch if len(index) == len(batch) else batch[index]
+                splitting = whole.coarse(own, shares.account(index))
+                coarseness = whole.coarseness(splitting)
+                if own is batch and not shares.terms and coarseness.maximum(2 - hope).max() <= 1:
+                    return whole.refined(splitting)
+                further = whole._settle(splitting, index, coarseness, hope[index], shares)
+                hope = hope.index_put((index,), further)
+        for index in _blocks(shares.rest, self._cost(batch)):
+            tally = self.refined(self.coarse(batch[index], shares.account(index)))
+            shares.terms.append((index, shares.rest[index], tally))
+        return combine(len(batch), shares.terms)
+
+    def resolving(self, batch: Batch) -> tuple["Whole", Splitting]:
+        """A single coarse partition that resolves a lone batch, and the version that made it."""
+        spent = batch.counts.new_zeros(1)
+        if self.plain and self._hope(batch):
+            splitting = self.plain[-1].coarse(batch, Account(spent))
+            if self.plain[-1].coarseness(splitting) <= 1:
+                return self.plain[-1], splitting
+            spent = splitting.work
+        return self, self.coarse(batch, Account(spent))
+
+    def _hope(self, batch: Batch) -> Tensor:
+        """1 for the batches that shared nodes alone might resolve, at little cost if they fail."""
+        most = SHORT if self.root.likelihood.traits(batch.X).factorises else -1
+        return (batch.counts.sum(-1) <= most).to(batch.counts)
+
+    def _list(self, batch: Batch, outcomes: Tensor, is_few: Tensor, shares: _Shares) -> None:
+        cost = (int(outcomes[is_few].max()) + batch.X.shape[1]) * len(self.alone)
+        for index in _blocks(is_few, cost):
+            listing = Listing.of(self.root, batch[index], self.alone, rough=self.plan.rough)
+            tally, trust = self.listed(batch[index], listing)
+            shares.add(index, trust, tally)
+            shares.spent[index] = outcomes[index]
 
     def listed(self, batch: Batch, listing: Listing) -> tuple[Tally, Tensor]:
         """The gain, and how far to trust it: too few nodes for each outcome would bias it low."""
@@ -65,94 +119,83 @@ class Whole:
         value = (mass * scores[..., 0]).sum(-1)
         coarseness = (mass * listing.posteriors.concentration.reshape_as(mass)).sum(-1)
         trust = 1 - ramp(coarseness * (not self.root.is_finite), 0.02, 0.03)
-        if not self.audit:
-            return Tally(value), trust
-        with torch.no_grad():
-            # A fold has masses of its own, which offset the error in its posteriors.
-            shared = listing.posteriors.shared
-            assert shared is not None
-            own = mass[..., None].expand(-1, -1, FOLDS)
-            if not self.root.is_finite:
-                own = own * FOLDS * shared.reshape(*mass.shape, FOLDS, -1).sum(-1)
-            noise, bias = fold_errors(value, (own * scores[..., -FOLDS:]).sum(1))
-            partition = partial(self._partition, batch, mass, scores[..., 0], listing.records)
-            work = (mass > 0).sum(-1).to(mass)
-            return Tally(value, Audit(noise, bias + self.slack(value), work, partition)), trust
+        audit = audit_listing(self.scorer, batch, listing, scores, value) if self.audit else None
+        return Tally(value, audit), trust
 
-    def coarse(self, batch: Batch, spent: Tensor) -> Splitting:
-        score = partial(self.scorer, audit=self.audit)
-        return Splitting(
-            self.root, batch, self.plan, score, self.scorer.controls, self.scorer.width, spent
+    def coarseness(self, splitting: Splitting) -> Tensor:
+        """How coarse the shared nodes are for each batch, over the most that is acceptable."""
+        regions = splitting.regions
+        total = torch.linalg.vecdot(
+            regions.weight, regions.coarseness.add(regions.missed, alpha=0.5)
         )
+        return total / (regions.weight.sum(-1) * self.plan.coarsest)
+
+    def _settle(
+        self, splitting: Splitting, index: Tensor, coarseness: Tensor, hope: Tensor, shares: _Shares
+    ) -> Tensor:
+        """Take the share that shared nodes resolve. Return the hope that more of them would."""
+        coarseness = coarseness.nan_to_num(1e3)
+        trust = hope * (1 - ramp(coarseness, 1.0, 1.2))
+        # A dropped partition is paid for. One that is kept in part halves what is left to spend.
+        shares.spent[index] += splitting.work / shares.portion[index] * (trust == 0)
+        shares.portion[index] /= 1 + ((trust > 0) & (trust < 1))
+        (kept,) = trust.nonzero(as_tuple=True)
+        if len(kept):
+            narrowed = splitting.narrowed(kept, shares.account(index[kept]))
+            shares.add(index[kept], trust[kept], self.refined(narrowed))
+        return (1 - ramp(coarseness, 4.5, 5.5)) * (trust < 1)
+
+    def _cost(self, batch: Batch) -> int:
+        """Tables are passed over few times, so large blocks that spread the overhead win."""
+        plan, rows = self.plan, batch.X.shape[1]
+        shared = len(self.root.shared(plan.shared, plan.seed))
+        if plan.breadth:
+            return (plan.coarse + rows) * shared // 4
+        local = plan.local * (plan.dim + 4 * self.scorer.width)
+        return plan.coarse * (2 * shared + local + (plan.dim + 2) * rows) // 4
+
+    def coarse(self, batch: Batch, account: Account) -> Splitting:
+        score = partial(self.scorer, audit=self.audit)
+        scoring = Scoring(score, self.scorer.controls, self.scorer.width)
+        return Splitting(self.root, batch, self.plan, scoring, account)
 
     def refined(self, splitting: Splitting) -> Tally:
-        splitting = copy.copy(splitting)
-        splitting.stages = []
-        average = splitting.split(self.plan, self._goal)
-        regions, value = splitting.regions, average.value
-        missed = (average.mass * regions.missed).sum(-1).clamp_min(0)
-        self._refuse_unresolved((average.mass * regions.coarseness).sum(-1), missed, value)
+        splitting, average = splitting.split(self.plan, self._goal)
+        self._refuse_unresolved(average, splitting.regions)
         if not self.audit:
-            return Tally(value)
-        with torch.no_grad():
-            each = (average.weights[..., None] * regions.scores[..., -FOLDS:]).nan_to_num()
-            noise, bias = fold_errors(value, each.sum(1))
-            # Noise that each region has on its own is in the spread below. Keep what they share.
-            own = fold_errors(value, each.transpose(0, 1))[0].square().sum((0, 2))
-            noise = (
-                noise * (1 - own / (noise.square().sum(-1) + 1e-36)).clamp_min(0.2).sqrt()[:, None]
-            )
-            spread = value.new_zeros(len(value), int(regions.point.max()) + 1)
-            spread.scatter_add_(1, regions.point, average.noise)
-            # Few regions show little of their spread.
-            few = 1 / average.mass.square().sum(-1)
-            spread = spread * (1.8 + 12 / few)[:, None]
-            bias = bias + self.slack(value) + value.abs() * 4 / (3 + few**3)
-            # What rare outcomes hold of the gain, they also hold of the first control.
-            unseen = (average.mass[..., None] * regions.scores[..., 1:2]).nan_to_num().sum((1, 2))
-            bias = bias + 3 * average.gap * unseen.abs()
-            if self.scorer.lens is None:
-                bias = bias + missed * (1 + 30 * missed)
-        gain = regions.scores[..., 0].detach()
-        partition = partial(self._partition, splitting.batch, average.mass, gain, regions.records)
-        audit = Audit(torch.cat([noise, spread], 1), bias, splitting.work, partition)
+            return Tally(average.value)
 
         def resume(budget: int, tolerance: float | None) -> Tally:
             plan = replace(self.plan, budget=budget)
             return replace(self, plan=plan, tolerance=tolerance).refined(splitting)
 
-        return Tally(value, audit, resume)
+        return Tally(average.value, audit_splitting(self.scorer, splitting, average), resume)
 
     def _goal(self, value: Tensor) -> Tensor:
         if self.tolerance is not None:
             return torch.full_like(value, self.tolerance / 3)
         return self.scorer.goal(value) * self.plan.strictness
 
-    def slack(self, value: Tensor) -> Tensor:
-        """The error that no replicate shows: the root's own, the score's own, and rounding."""
-        share = 0.0 if self.root.is_finite else 3e-4 / self.root.fit.efficiency
-        share += self.scorer.lens.slack if self.scorer.lens else 0.0
-        floor = self.scorer.lens.floor if self.scorer.lens else 0.0
-        return share * value.abs() + floor + 64 * torch.finfo(value.dtype).eps
-
-    def _refuse_unresolved(self, coarseness: Tensor, missed: Tensor, value: Tensor) -> None:
-        if not value.isfinite().all():
+    def _refuse_unresolved(self, average: Average, regions: Regions) -> None:
+        if not all_finite(average.value):
             raise UnresolvedError(
                 "The gain is not finite: an outcome or a target overflows somewhere in the prior. "
                 "Use a less vague prior, or rescale X."
             )
-        if (coarseness.max() > 0.2 or missed.max() > 0.08) and self.plan.coarse >= 16:
+        if self.plan.breadth or self.plan.coarse < 16:
+            return
+        parts = regions.coarseness, regions.missed
+        coarseness, missed = ((average.mass * part).sum(-1).max().item() for part in parts)
+        if coarseness > 0.2 or missed > 0.08:
             raise UnresolvedError(
                 "The posteriors after this batch are too narrow or irregular to integrate: they "
-                f"keep about {1 / float(coarseness.max()):.0f} effective nodes and miss "
-                f"{float(missed.max()):.0%} of their mass. They may have many modes, hard edges or "
-                "a strongly curved ridge. Raise budget, score a smaller batch or tighten the prior."
+                f"keep about {1 / coarseness:.0f} effective nodes and miss {max(0, missed):.0%} of "
+                "their mass. They may have many modes, hard edges or a strongly curved ridge. "
+                "Raise budget, score a smaller batch or tighten the prior."
             )
 
-    def _partition(
-        self, batch: Batch, mass: Tensor, gain: Tensor, records: Tensor, index: int
-    ) -> Partition:
-        traits = self.root.likelihood.traits(batch.X)
-        outcomes = traits.outcome(records[index, None], batch.counts[index, None])[0].flatten(1)
-        kept = mass[index] > 0
-        return Partition(mass[index][kept].detach(), gain[index][kept].detach(), outcomes[kept])
+
+def _blocks(chosen: Tensor, cost: int) -> tuple[Tensor, ...]:
+    """The positions where `chosen` is not zero, in blocks."""
+    (index,) = chosen.nonzero(as_tuple=True)
+    return index.split(block_size(chosen, cost)) if len(index) else ()

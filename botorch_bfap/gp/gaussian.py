@@ -160,8 +160,8 @@ class MaxValueEngine(GaussianEngine):
         ]
         highest = torch.stack(highest).unflatten(0, own.shape[:2])
         scores = self._scores(highest, outcomes.posterior) - self.before
-        gain, controls = scores[..., 0], scores[..., 1 : 1 + self.regions // 8]
-        average = Average.of(mass.expand_as(gain), gain, controls)
+        gain = scores[..., 0]
+        average = Average.of(mass.expand_as(gain), scores[..., : 1 + self.regions // 8])
         if not audit:
             return Tally(average.value)
         # An entropy from n draws is off by about 1 / n, once the outcome has moved them.

@@ -53,7 +53,7 @@ class _Regions:
         rows = Batch(whitened_rows(own), counts)
         # Only the first regions are used, so the loosest tolerance saves splitting them further.
         whole = Whole(root, Scorer(root, None, plan), plan, audit=False, tolerance=1e9)
-        beliefs, traits = Pool.of(whole, rows, rows).beliefs, root.likelihood.traits(rows.X)
+        beliefs, traits = Pool.of(whole, rows, rows.X).beliefs, root.likelihood.traits(rows.X)
         assert beliefs.records is not None
         outcomes = traits.outcome(beliefs.records[None], rows.checked(traits.aggregates).counts)[0]
         mean, covariance = (

@@ -27,6 +27,7 @@ class JointLaw(Law):
         self.width = sum(part.width for part in parts)
         self.smooth = all(part.smooth for part in parts)
         self.aggregates = all(part.aggregates for part in parts)
+        self.factorises = all(part.factorises for part in parts)
         self.levels_vary = any(part.levels_vary for part in parts)
         self.linearises = all(part.linearises for part in parts)
 
@@ -35,6 +36,9 @@ class JointLaw(Law):
 
     def regrouped(self, groups: int) -> Self:
         return type(self)([part.regrouped(groups) for part in self.parts])
+
+    def at(self, nodes: slice) -> Self:
+        return type(self)([part.at(nodes) for part in self.parts])
 
     def _outcomes(self, y: Tensor) -> list[tuple[Law, Tensor]]:
         pieces = y.split([part.width for part in self.parts], -1)
@@ -69,6 +73,13 @@ class JointLaw(Law):
     def log_likelihood(self, records: Tensor, counts: Tensor) -> Tensor:
         each = [part.log_likelihood(own, counts) for part, own in self._records(records)]
         return torch.stack(each).sum(0)
+
+    def factors(self, records: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+        left, right = zip(*(part.factors(own, counts) for part, own in self._records(records)))
+        return torch.cat(left, 2), torch.cat(right, 1)
+
+    def paired(self, records: Tensor, counts: Tensor) -> Tensor:
+        return torch.stack([p.paired(own, counts) for p, own in self._records(records)]).sum(0)
 
     @property
     def varying(self) -> tuple[Tensor, ...]:
@@ -117,6 +128,10 @@ class MethodLaw(Law):
         theta = {k: v.reshape(len(v) * groups, -1, *v.shape[2:]) for k, v in self.theta.items()}
         X = self.X.repeat_interleave(groups, 0)
         return type(self)(self.build, self.scope, theta, X, self.example)
+
+    def at(self, nodes: slice) -> Self:
+        theta = {name: value[:, nodes] for name, value in self.theta.items()}
+        return type(self)(self.build, self.scope, theta, self.X, self.example)
 
     def _each(self, fn: Callable[..., Tensor], *extra: Tensor, per_node: bool = False) -> Tensor:
         """`fn(distribution, *extra)` at every batch and node. Extras lead with B, or B x N."""

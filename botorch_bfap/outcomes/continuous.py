@@ -9,10 +9,11 @@ import torch
 from scipy import special
 from torch import Tensor
 from torch.distributions import ExpTransform, SigmoidTransform
+from torch.nn.functional import pad
 
 from botorch_bfap.base.noise import normal_scores
 from botorch_bfap.base.numerics import LOG_2PI, arange, compact, safe_log
-from botorch_bfap.outcomes.law import ExponentialLaw, Law, on_host, smooth_quantile
+from botorch_bfap.outcomes.law import ExponentialLaw, Law, by_outcome, on_host, smooth_quantile
 
 
 def once_per_value(fn: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -28,8 +29,7 @@ class NormalLaw(Law):
     """Parameters: the mean and log scale. Record: the average, and the sum of squares about it."""
 
     record_width = noise_width = 2
-    aggregates = True
-    linearises = True
+    aggregates = factorises = linearises = True
 
     @staticmethod
     def read(distribution: Any) -> tuple[Tensor, ...]:
@@ -65,25 +65,32 @@ class NormalLaw(Law):
             squares = scale.square() * chi
         return torch.stack([average, squares], -1)
 
-    def log_likelihood(self, records: Tensor, counts: Tensor) -> Tensor:
-        loc, log_scale = self.parameters
-        average, squares = records.unbind(-1)
-        n = counts[:, None]
-        y, offset, precision = average, loc, compact(self.precision).detach()
-        if (n * y * y).detach().sum(-1).max() * precision.max() * torch.finfo(y.dtype).eps > 1e-9:
-            # Centring keeps the expanded square exact for outcomes in raw units.
-            centre = y if y.shape[1] == 1 else y[:, :15].detach().median(1, True).values
-            y, offset = y - centre, loc - centre
-        spread = squares + n * y * y
-        if log_scale.stride(-1) == 0:
-            total = spread.sum(-1, keepdim=True) + n @ (offset * offset).mT
-            total = total.baddbmm_(n * y, offset.mT, alpha=-2)
-            constant = -n.sum(-1, keepdim=True) * log_scale[:, None, :, 0]
-            return torch.addcmul(constant, total, self.precision[:, None, :, 0], value=-0.5)
-        pull = offset * self.precision
-        total = -(n @ torch.addcmul(log_scale, pull, offset, value=0.5).mT)
-        total = torch.baddbmm(total, spread, self.precision.mT, alpha=-0.5)
-        return total.baddbmm_(n * y, pull.mT)
+    def factors(self, records: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+        (average, squares), n = records.unbind(-1), counts[:, None]
+        # Centring keeps the expanded square exact for outcomes in raw units.
+        centre = average[:, :5].detach().median(1, True).values
+        y, offset = average - centre, (self.parameters[0] - centre).mT
+        log_scale, precision = (compact(p, -1).mT for p in (self.parameters[1], self.precision))
+        total, pull = n * y, offset * precision
+        spread = torch.addcmul(squares, total, y)
+        if precision.shape[1] == 1:
+            spread = spread.sum(-1, keepdim=True)
+        constant = n @ torch.addcmul(log_scale, pull, offset, value=0.5)
+        left = pad(torch.cat([total, spread / -2], -1), (0, 1), value=-1.0)
+        return left, torch.cat([pull, precision, constant], 1)
+
+    def paired(self, records: Tensor, counts: Tensor) -> Tensor:
+        average, squares = records.permute(3, 0, 2, 1)[..., None].contiguous()
+        loc, log_scale, precision = (
+            by_outcome(compact(p, -1), records) for p in (*self.parameters, self.precision)
+        )
+        gap, n = (loc - average).square_(), counts[:, None]
+        over_rows = lambda table: (n @ table.flatten(2)).view_as(table[:, 0])
+        if precision.shape[1] > 1:
+            each = over_rows(torch.addcmul(log_scale, gap, precision, value=0.5))
+            return -each - (squares * precision).sum(1) / 2
+        constant = n.sum(-1, keepdim=True) * -log_scale[:, 0]
+        return torch.addcmul(constant, over_rows(gap) + squares.sum(1), precision[:, 0], value=-0.5)
 
     def linearise(self, records: Tensor, counts: Tensor) -> list[tuple[Tensor, Tensor]]:
         n, residual = counts[:, None], records[..., 0] - self.parameters[0]

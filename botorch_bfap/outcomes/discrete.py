@@ -10,7 +10,7 @@ from torch.nn.functional import softplus
 
 from botorch_bfap.base.noise import normal_scores
 from botorch_bfap.base.numerics import arange, safe_log
-from botorch_bfap.outcomes.law import ExponentialLaw, Law, on_host
+from botorch_bfap.outcomes.law import ExponentialLaw, Law, by_outcome, on_host
 
 # Above this variance, a Cornish-Fisher quantile is off by under 1e-3 standard deviations.
 NEARLY_NORMAL = 30.0
@@ -51,7 +51,7 @@ def count_quantile(u: Tensor, mean: Tensor, slope: Tensor) -> Tensor:
 def binomial_quantile(u: Tensor, trials: Tensor, logit: Tensor) -> Tensor:
     logit, trials = logit.detach(), trials.detach()
     if bool((trials <= 1).all()):
-        return (logit.sigmoid() + u).floor().clamp_max(1) * trials
+        return logit.sigmoid().add_(u).floor_().minimum(trials)
     rare, flipped = torch.sigmoid(-logit.abs()), logit > 0
     count = count_quantile(torch.where(flipped, 1 - u, u), trials * rare, -rare).minimum(trials)
     return torch.where(flipped, trials - count, count)
@@ -59,6 +59,15 @@ def binomial_quantile(u: Tensor, trials: Tensor, logit: Tensor) -> Tensor:
 
 def log_choose(n: Tensor, y: Tensor) -> Tensor:
     return torch.lgamma(n + 1) - torch.lgamma(y + 1) - torch.lgamma(n - y + 1)
+
+
+def _log_sigmoid_sum(logit: Tensor, sign: Tensor | float) -> Tensor:
+    """The sum of log sigmoid(sign x logit) over dimension 1, with one logarithm for 256 rows."""
+    chances = (logit * sign).sigmoid_()
+    products = torch.stack([rows.prod(1) for rows in chances.split(256, 1)])
+    if products.min().item() > torch.finfo(logit.dtype).tiny ** 0.9:
+        return products.log_().sum(0)
+    return -softplus(-sign * logit, threshold=40).sum(1)
 
 
 class BernoulliLaw(ExponentialLaw):
@@ -85,14 +94,21 @@ class BernoulliLaw(ExponentialLaw):
     def log_normaliser(self) -> Tensor:
         return softplus(self.parameters[0], threshold=40)
 
+    def _single_trials(self, counts: Tensor) -> bool:
+        """Whether each row is one trial. Probabilities then multiply, and share a logarithm."""
+        moves = self.parameters[0].requires_grad
+        return len(self.parameters) == 1 and not moves and bool((counts == 1).all())
+
     def total_normaliser(self, counts: Tensor) -> Tensor:
-        logit = self.parameters[0]
-        if len(self.parameters) == 1 and not logit.requires_grad and bool((counts == 1).all()):
-            # softplus(x) = x - log sigmoid(x), with one logarithm for many rows.
-            products = torch.stack([rows.prod(-1) for rows in logit.sigmoid().split(128, -1)])
-            if products.min() > torch.finfo(logit.dtype).tiny ** 0.9:
-                return logit.sum(-1) - products.log().sum(0)
+        if self._single_trials(counts):
+            return -_log_sigmoid_sum(self.parameters[0].mT, -1.0)
         return super().total_normaliser(counts)
+
+    def paired(self, records: Tensor, counts: Tensor) -> Tensor:
+        if self._single_trials(counts):
+            signs = (2 * records - 1).transpose(1, 2).contiguous()
+            return _log_sigmoid_sum(by_outcome(self.parameters[0], records), signs)
+        return super().paired(records, counts)
 
     @property
     def mean(self) -> Tensor:

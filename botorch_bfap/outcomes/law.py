@@ -4,7 +4,7 @@ Axes: B batches, N nodes, R outcomes of a batch, k rows, S numbers that record a
 """
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Transform
 from torch.distributions.transforms import identity_transform
+from torch.nn.functional import pad
 
 from botorch_bfap.base.numerics import compact, in_blocks
 
@@ -29,6 +30,8 @@ class Law:
     smooth = True
     #: Whether a row's replicates are recorded together. If not, counts are 0 or 1.
     aggregates = False
+    #: Whether `factors` is available.
+    factorises = False
     #: Whether `linearise` is available.
     linearises = False
     #: Whether `levels` depends on the nodes.
@@ -54,6 +57,9 @@ class Law:
         """Split each batch's nodes into equal groups, and make each group a batch."""
         return self.map(lambda p: p.reshape(len(p) * groups, -1, *p.shape[2:]))
 
+    def at(self, nodes: slice) -> Self:
+        return self.map(lambda p: p[:, nodes])
+
     def to_columns(self, y: Tensor) -> Tensor:
         """Give outcomes a last dimension of size `width`."""
         return y if self.width > 1 else y[..., None]
@@ -63,7 +69,7 @@ class Law:
 
     def checksum(self) -> Tensor:
         """`B x N` numbers, which are finite where the law is valid."""
-        return torch.stack([compact(p.detach(), -1).sum(-1) for p in self.parameters]).sum(0)
+        return reduce(torch.add, (compact(p.detach(), -1).sum(-1) for p in self.parameters))
 
     @property
     def mean(self) -> Tensor:
@@ -91,12 +97,24 @@ class Law:
 
     def log_likelihood(self, records: Tensor, counts: Tensor) -> Tensor:
         """`B x R x N` log likelihoods, less a term that does not depend on the node."""
+        if self.factorises:
+            return torch.bmm(*self.factors(records, counts))
         law = self.map(lambda p: p[:, None])
 
         def block(y: Tensor) -> Tensor:
             return (law.log_prob(y[:, :, None, :, 0]) @ counts[:, None, :, None])[..., 0]
 
         return in_blocks(block, records, 4 * self.parameters[0].numel(), dim=1)
+
+    def factors(self, records: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+        """`B x R x F` and `B x F x N` matrices, whose product is `log_likelihood`."""
+        raise NotImplementedError
+
+    def paired(self, records: Tensor, counts: Tensor) -> Tensor:
+        """`B x R x n` log likelihoods, where the N = R n nodes are shared out to the outcomes."""
+        regions = records.shape[1]
+        own = records.flatten(0, 1)[:, None], counts.repeat_interleave(regions, 0)
+        return self.regrouped(regions).log_likelihood(*own).reshape(len(records), regions, -1)
 
     @property
     def varying(self) -> tuple[Tensor, ...]:
@@ -127,6 +145,14 @@ class Law:
         """A rough centre and variance of a continuous outcome, before the `link`."""
         return None
 
+    @cached_property
+    def has_steps(self) -> bool:
+        """Whether a single outcome can be summed over levels or over a grid."""
+        if self.width > 1:
+            return False
+        known = self.spread(), self.reach(), self.levels(self.parameters[0].new_ones(1, 1))
+        return any(each is not None for each in known)
+
     def excludes(self, y: Tensor) -> Tensor:
         """Whether single outcomes have probability zero."""
         return ~(self.log_prob(y) > -torch.inf)
@@ -135,7 +161,7 @@ class Law:
 class ExponentialLaw(Law):
     """log p(y) = T(y) . eta - A, so that one matrix product weighs all outcomes at all nodes."""
 
-    aggregates = True
+    aggregates = factorises = True
 
     @property
     def natural(self) -> tuple[Tensor, ...]:
@@ -155,11 +181,21 @@ class ExponentialLaw(Law):
     def outcome(self, records: Tensor, counts: Tensor) -> Tensor:
         return records[..., 0] / counts[:, None].clamp_min(1)
 
-    def log_likelihood(self, records: Tensor, counts: Tensor) -> Tensor:
-        total = -self.total_normaliser(counts)[:, None]
+    def factors(self, records: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+        left = pad(records.mT.flatten(2), (0, 1), value=-1.0)
+        right = [*(eta.mT for eta in self.natural), self.total_normaliser(counts)[:, None]]
+        return left, torch.cat(right, 1)
+
+    def paired(self, records: Tensor, counts: Tensor) -> Tensor:
+        total = -self.total_normaliser(counts).unflatten(1, (records.shape[1], -1))
         for statistic, eta in zip(records.unbind(-1), self.natural):
-            total = torch.baddbmm(total, statistic, eta.mT)
+            total = total + (by_outcome(eta, records) * statistic.mT[..., None]).sum(1)
         return total
+
+
+def by_outcome(parameter: Tensor, records: Tensor) -> Tensor:
+    """View a `B x (R n) x k` parameter as `B x k x R x n`, which is how `vmap` lays it out."""
+    return parameter.mT.unflatten(2, (records.shape[1], -1))
 
 
 def on_host(fn: Callable[..., np.ndarray], *args: Tensor) -> Tensor:

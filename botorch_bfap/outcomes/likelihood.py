@@ -1,6 +1,8 @@
 """Vectorise a user's likelihood, and recognise the family of what it returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -89,22 +91,26 @@ class Likelihood:
         """The law of `B x k x d` rows at `B x N` nodes, or at `N` nodes given as `1 x N`."""
         families = [FAMILIES.get(type(_core(part))) for part in self.describe(X)]
 
-        def read(one: Theta, rows: Tensor) -> list[tuple[Tensor, ...]]:
-            parts = zip(families, self.parts(one, rows))
-            return [family.read(_core(part)) if family else () for family, part in parts]
+        def read(rows: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
+            # vmap takes flat tuples in and out faster than nested ones.
+            parts = zip(families, self.parts(dict(zip(theta, values)), rows))
+            tables = [family.read(_core(part)) if family else () for family, part in parts]
+            sizes[:] = map(len, tables)
+            return sum(tables, ())
 
-        def batch(own: Theta, rows: Tensor) -> Any:
-            return self.scope.map(read, own, rows, in_dims=(0, None), learn=True)
+        def batch(rows: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
+            return self.scope.map(partial(read, rows), *values, learn=True)
 
-        common = len(next(iter(theta.values()))) == 1
-        first = {name: value[0] for name, value in theta.items()}
-        tables: Any = [()] * len(families)
-        if any(families) and len(X) == 1:
-            tables = [[p[None] for p in table] for table in batch(first, X[0])]
+        sizes = [0] * len(families)
+        flat: Sequence[Tensor] = []
+        if any(families) and len(next(iter(theta.values()))) == 1:
+            # Rows are independent, so batches that share their nodes can go in as one.
+            whole = batch(X.flatten(0, 1), *(value[0] for value in theta.values()))
+            flat = [p.unflatten(1, X.shape[:2]).transpose(0, 1) for p in whole]
         elif any(families):
-            tables = torch.func.vmap(batch, (None if common else 0, 0))(
-                first if common else theta, X
-            )
+            flat = torch.func.vmap(batch)(X, *theta.values())
+        remaining = iter(flat)
+        tables = [list(islice(remaining, size)) for size in sizes]
         laws: list[Law] = []
         for i, (family, table) in enumerate(zip(families, tables)):
             if family is None:
@@ -112,7 +118,7 @@ class Likelihood:
             else:
                 if family is discrete.BinomialLaw and table[1].stride(1) and table[1].shape[1] > 1:
                     _refuse_moving_size(table[1])
-                columns = [p.reshape(*p.shape[:3], -1).unbind(-1) for p in table]
+                columns = [p.flatten(3).unbind(-1) if p.dim() > 3 else [p] for p in table]
                 laws.extend(family(*column) for column in zip(*columns))
         return laws[0] if len(laws) == 1 else JointLaw(laws)
 

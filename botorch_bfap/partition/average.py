@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from botorch_bfap.base.numerics import eye, ramp
+from botorch_bfap.base.numerics import all_finite, ramp
 
 
 @dataclass(frozen=True)
@@ -20,24 +21,29 @@ class Average:
     gap: Tensor
 
     @staticmethod
-    def of(mass: Tensor, gain: Tensor, controls: Tensor) -> "Average":
-        """Masses and gains are `B x R`, and controls are `B x R x c`."""
-        mass = mass / mass.sum(-1, keepdim=True)
-        gain, controls = gain.where(mass > 0, 0.0), controls.where(mass[..., None] > 0, 0.0)
-        mean = mass[:, None] @ controls
-        centred = controls - mean
-        scale = (mass[:, None] @ centred.square() + 1e-22).rsqrt()
-        centred, mean = centred * scale, mean * scale
-        weighted = (centred * mass[..., None]).mT
-        gram = weighted @ centred + 1e-3 * eye(controls.shape[-1], mass)
-        solved = torch.linalg.solve_ex(gram, torch.cat([weighted, mean.mT], -1))[0]
-        projection = solved[..., :-1]
+    def of(mass: Tensor, scores: Tensor) -> "Average":
+        """Masses are `B x R`. Scores are `B x R x (1 + c)`: the gain, and then the controls."""
+        mass = (mass / mass.sum(-1, keepdim=True))[:, None]
+        if not all_finite(scores):
+            scores = scores.where(mass.mT > 0, 0.0)
+        mean = mass @ scores
+        # The last row is zero, centred like the rest.
+        residual, centred = (pad(scores, (0, 0, 0, 1)) - mean).mT.tensor_split([1], 1)
+        gram = (centred[..., :-1] * mass) @ centred[..., :-1].mT
+        gram.diagonal(dim1=1, dim2=2).mul_(1.001).add_(1e-25)
+        factor = torch.linalg.cholesky_ex(gram)[0]
+        whitened = torch.linalg.solve_triangular(factor, centred, upper=False)
+        own, zero = whitened[..., :-1], whitened[..., -1:]
+        leverage, reach = whitened.square().sum(1, keepdim=True).tensor_split([-1], -1)
         # Zero lies far outside the controls' range if rare outcomes are missing. Reaching it by
         # regression would be a wild extrapolation.
-        gap = ramp((mean @ solved[..., -1:])[:, 0], 2.0, 6.0)
-        weights = mass - (1 - gap) * (mean @ projection)[:, 0]
-        leverage = mass + (centred * projection.mT).sum(-1)
-        residual = gain - (mass * gain).sum(-1, keepdim=True)
-        residual = residual - (1 - gap) * (centred @ (projection @ residual[..., None]))[..., 0]
-        noise = weights * residual / (1 - (1 - gap) * leverage).clamp_min(0.1)
-        return Average((weights * gain).sum(-1), mass, weights, noise, gap[:, 0])
+        gap, trusted = torch.zeros_like(reach), mass
+        if not reach.max().item() <= 2:
+            gap = ramp(reach, 2.0, 6.0)
+            trusted = mass * (1 - gap)
+        weights = torch.addcmul(mass, trusted, zero.mT @ own)
+        residual = residual[..., :-1]
+        residual = residual - ((trusted * residual) @ own.mT) @ own
+        noise = weights * residual / (1 - torch.addcmul(trusted, trusted, leverage)).clamp_min(0.1)
+        value = (weights @ scores[..., :1]).flatten()
+        return Average(value, mass[:, 0], weights[:, 0], noise[:, 0], gap.flatten())

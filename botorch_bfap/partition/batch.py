@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from botorch_bfap.base.numerics import arange, block_size, log_weight
+from botorch_bfap.base.numerics import all_finite, arange, block_size, log_weight
 from botorch_bfap.beliefs.root import NEGLIGIBLE, Nodes, Root
 from botorch_bfap.outcomes.law import Law
 from botorch_bfap.priors.chart import Theta
@@ -58,11 +58,16 @@ class Batch:
         X = self.X.gather(1, row[..., None].expand(-1, -1, self.X.shape[2]))
         return Batch(X, (position < ends[:, -1:]).to(ends))
 
-    def law(self, root: Root, nodes: Nodes) -> tuple[Law, Tensor | None]:
-        """The law at nodes common to all batches, and which of them are invalid, if any."""
-        law, invalid = sound_law(root, {k: v[None] for k, v in nodes.theta.items()}, self.X)
+    def law(self, root: Root, nodes: Nodes, *more: Nodes) -> tuple[Law, Tensor | None]:
+        """The law at nodes common to all batches, and which of them are invalid, if any.
+
+        Further sets of nodes follow the first, and share its call of the likelihood.
+        """
+        join = lambda name: torch.cat([each.theta[name] for each in (nodes, *more)])
+        theta = {name: (join(name) if more else v)[None] for name, v in nodes.theta.items()}
+        law, invalid = sound_law(root, theta, self.X)
         if invalid is not None:
-            lost = invalid.to(nodes.weights) @ nodes.weights / nodes.weights.sum()
+            lost = invalid[:, : len(nodes)].to(nodes.weights) @ nodes.weights / nodes.weights.sum()
             if lost.max() > NEGLIGIBLE:
                 raise ValueError(
                     f"likelihood is NaN, infinite or invalid for {float(lost.max()):.2%} of "
@@ -73,12 +78,34 @@ class Batch:
         return law, invalid
 
 
-def log_likelihood(law: Law, invalid: Tensor | None, records: Tensor, counts: Tensor) -> Tensor:
-    """`B x R x N` log likelihoods, with `LOG_ZERO` where an outcome cannot happen."""
-    result = law.log_likelihood(records, counts)
+def log_likelihood(
+    law: Law, invalid: Tensor | None, records: Tensor, counts: Tensor, *, rough: bool = False
+) -> Tensor:
+    """`B x R x N` log likelihoods, with `LOG_ZERO` where an outcome cannot happen.
+
+    If `rough`, they are float32 where that is faster and its rounding would not show.
+    """
+    if rough and law.factorises and not law.parameters[0].requires_grad:
+        left, right = law.factors(records, counts)
+        if not right.requires_grad and _hides_rounding(left, right):
+            left, right = left.float(), right.float()
+        result = torch.bmm(left, right)
+    else:
+        result = law.log_likelihood(records, counts)
+    return _without_invalid(result, None if invalid is None else invalid[:, None])
+
+
+def _hides_rounding(left: Tensor, right: Tensor) -> bool:
+    """Whether a product's terms are small, both outright and beside its variance over nodes."""
+    left, right = left[:, -4:], right[..., :16]
+    size, spread = torch.bmm(left.abs(), right.abs()), torch.bmm(left, right).diff().square()
+    return (size.sum((1, 2)) / spread.sum((1, 2)).clamp_max(128)).max().item() < 600
+
+
+def _without_invalid(table: Tensor, invalid: Tensor | None) -> Tensor:
     if invalid is not None:
-        result = result.masked_fill(invalid[:, None], torch.nan)
-    return result if result.detach().sum().isfinite() else log_weight(result)
+        table = table.masked_fill(invalid, torch.nan)
+    return table if all_finite(table) else log_weight(table)
 
 
 def sound_law(root: Root, theta: Theta, X: Tensor) -> tuple[Law, Tensor | None]:
@@ -87,8 +114,7 @@ def sound_law(root: Root, theta: Theta, X: Tensor) -> tuple[Law, Tensor | None]:
     Those are evaluated at a valid node instead, since a NaN would spoil gradients even at weight 0.
     """
     law = root.law(theta, X)
-    invalid = ~law.checksum().isfinite()
-    if not invalid.any():
+    if all_finite(checksum := law.checksum()) or not (invalid := ~checksum.isfinite()).any():
         return law, None
     own = torch.arange(invalid.shape[1], device=X.device)
     index = torch.where(invalid, invalid.byte().argmin(1, keepdim=True), own)
@@ -121,22 +147,20 @@ class Outcomes:
         return Outcomes(self.root, self.batch[index // self.records.shape[1]], records)
 
     def law(self, theta: Theta) -> tuple[Law, Tensor | None]:
-        """The law at `P x n` nodes, and which are invalid."""
-        batches, regions = self.records.shape[:2]
-        theta = {k: v.reshape(batches, -1, *v.shape[2:]) for k, v in theta.items()}
-        if not self.batch.X.requires_grad:
-            return self.root.law(theta, self.batch.X).regrouped(regions), None
-        law, invalid = sound_law(self.root, theta, self.batch.X)
-        if invalid is not None:
-            invalid = invalid.reshape(batches * regions, -1)
-        return law.regrouped(regions), invalid
+        """The law at `P x n` nodes, as `B x (R n)`, and which of those are invalid."""
+        theta = {k: v.reshape(len(self.batch), -1, *v.shape[2:]) for k, v in theta.items()}
+        if self.batch.X.requires_grad:
+            return sound_law(self.root, theta, self.batch.X)
+        return self.root.law(theta, self.batch.X), None
 
     def log_likelihood(self, theta: Theta) -> Tensor:
         """Of each region's outcome at its own nodes: `P x n`."""
         batches, regions, rows = self.records.shape[:3]
-        size = block_size(self.records, 2 * regions * rows * next(iter(theta.values())).shape[1])
+        size = block_size(self.records, regions * rows * next(iter(theta.values())).shape[1] // 4)
         if size >= batches:
-            return log_likelihood(*self.law(theta), *self.flat)[:, 0]
+            law, invalid = self.law(theta)
+            table = law.paired(self.records, self.batch.counts).flatten(1)
+            return _without_invalid(table, invalid).reshape(batches * regions, -1)
         parts = []
         for start in range(0, batches, size):
             own = {k: v[start * regions : (start + size) * regions] for k, v in theta.items()}

@@ -209,6 +209,7 @@ def secants(outcomes: Outcomes, z: Tensor) -> tuple[Law, list[Tensor]]:
     nudge = torch.finfo(z.dtype).eps ** 0.4
     offsets = torch.nn.functional.pad(nudge * eye(z.shape[-1], z), (0, 0, 1, 0))
     law, _ = outcomes.law(outcomes.root.theta(z[:, None] + offsets))
+    law = law.regrouped(outcomes.records.shape[1])
     tables = [compact(parameter, -1) for parameter in law.varying]
     return law.map(lambda p: p[:, :1]), [(t[:, 1:] - t[:, :1]).mul_(1 / nudge) for t in tables]
 

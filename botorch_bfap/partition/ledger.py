@@ -20,6 +20,18 @@ class Stage:
     share: Tensor
     posteriors: Posteriors
 
+    @staticmethod
+    def alone(posteriors: Posteriors) -> list["Stage"]:
+        like = posteriors.log_evidence
+        return [
+            Stage(torch.arange(len(like), device=like.device), torch.ones_like(like), posteriors)
+        ]
+
+    def first(self, count: int) -> "Stage":
+        """The part that answers for the first regions."""
+        own = slice(int((self.index < count).sum()))
+        return Stage(self.index[own], self.share[own], self.posteriors[own])
+
 
 def gather(stages: list[Stage], fn: Callable[[Posteriors], Tensor]) -> Tensor:
     """Evaluate `P x columns` numbers stage by stage, and mix them by share."""
@@ -48,8 +60,8 @@ class Ledger:
         """`turn` picks each region's rule. It and `mass` are `B x R`; the allowance is `B`."""
         self.plan, self.turn, self.left = plan, turn.flatten(), allowance
         self.mass = mass / mass.sum(-1, keepdim=True).clamp_min(1e-30)
-        self.regions = torch.arange(mass.numel(), device=mass.device)
-        self.stages = [Stage(self.regions, mass.new_ones(mass.numel()), plain)]
+        self.stages = Stage.alone(plain)
+        self.regions = self.stages[0].index
         #: Each region's sum of squared weights, with its source counted as a node.
         self.coarseness = mass.new_zeros(mass.numel())
         #: The source's weight beyond what the nodes' own weights lead one to expect.

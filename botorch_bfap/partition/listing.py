@@ -24,24 +24,23 @@ class Listing:
         levels = law.levels(batch.counts)
         assert levels is not None
         records, log_base = list_outcomes(law, batch.counts, levels)
-        table = log_likelihood(law, invalid, records, batch.counts)
-        posteriors = reweight(table, shared.weights, rough=rough)
+        table = log_likelihood(law, invalid, records, batch.counts, rough=rough)
+        posteriors = reweight(table, shared.weights)
         log_mass = posteriors.log_evidence.reshape_as(log_base) + log_weight(log_base)
         return Listing(records, log_mass.softmax(-1), posteriors)
 
 
 @torch.no_grad()
-def count_outcomes(root: Root, batch: Batch, shared: Nodes, most: int) -> Tensor:
-    """How many outcomes each batch has, or infinity if that is clearly over `most`."""
-    endless = batch.counts.new_full((len(batch),), torch.inf)
+def count_outcomes(root: Root, batch: Batch, shared: Nodes, most: int) -> Tensor | None:
+    """How many outcomes each batch has, or None if all clearly have over `most`."""
+    if 2 ** min(64, int(batch.counts.count_nonzero(-1).min())) > most:
+        return None
     traits = root.likelihood.traits(batch.X)
     if traits.levels(batch.counts[:1, :1]) is None:
-        return endless
-    if 2 ** min(64, int((batch.counts > 0).sum(-1).min())) > most:
-        return endless
+        return None
     nodes = shared if traits.levels_vary else shared.take(slice(1), shared.weights[:1] + 1)
     levels = batch.law(root, nodes)[0].levels(batch.counts)
-    return endless if levels is None else levels.prod(-1)
+    return None if levels is None else levels.prod(-1)
 
 
 def list_outcomes(law: Law, counts: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,5 @@
 """The beliefs that the pending outcomes may lead to, packed small enough to score a pool."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -8,27 +7,26 @@ from torch import Tensor
 
 from botorch_bfap.base.noise import Stream, uniforms
 from botorch_bfap.base.numerics import (
+    LOG_2PI,
     arange,
     cholesky,
     invert_lower,
     log_diagonal,
     moments,
-    pick,
     squared_length,
 )
 from botorch_bfap.beliefs.root import FOLDS, Nodes, Root
 from botorch_bfap.partition.average import Average
-from botorch_bfap.partition.batch import Outcomes
-from botorch_bfap.partition.gaussians import height, rule
-from botorch_bfap.partition.ledger import gather
+from botorch_bfap.partition.gaussians import rule
+from botorch_bfap.partition.ledger import Stage, gather
 from botorch_bfap.partition.listing import Listing
-from botorch_bfap.partition.plan import Plan
+from botorch_bfap.partition.plan import Packing, Plan
 from botorch_bfap.partition.posteriors import Posteriors
 from botorch_bfap.partition.splitting import Splitting
 from botorch_bfap.priors.chart import Theta
 
-#: Within this many nats of a Gaussian, a posterior's skew does not show in a gain.
-SHAPELESS = 0.015
+#: A region's own nodes come in runs of this many with equal weights.
+RUN = 4
 
 
 @dataclass(frozen=True)
@@ -40,6 +38,8 @@ class Beliefs:
     mass: Tensor  # G x S
     records: Tensor | None = None  # (G S) x k x ...: each region's pending outcome
     is_exact: bool = False
+    #: The nodes come in runs of this many that have equal weights over all regions.
+    run: int = 1
     standard: Tensor | None = None  # G x n x d: where the beliefs are Gaussian, whitened nodes
 
     @staticmethod
@@ -47,7 +47,7 @@ class Beliefs:
         root: Root, shared: Nodes, weights: Tensor, mass: Tensor, records: Tensor | None = None
     ) -> "Beliefs":
         theta = {name: value[None] for name, value in shared.theta.items()}
-        return Beliefs(theta, weights[None], mass[None], records, root.is_finite)
+        return Beliefs(theta, weights[None], mass[None], records, root.is_finite, shared.run)
 
     @staticmethod
     def listed(root: Root, shared: Nodes, listing: Listing) -> "Beliefs":
@@ -56,42 +56,39 @@ class Beliefs:
         return Beliefs.on(root, shared, weights, mass, listing.records[0])
 
     @staticmethod
-    def split(
-        root: Root, splitting: Splitting, plan: Plan, count: int, size: int, slack: float
-    ) -> "Beliefs":
-        """Take `count` regions of a partition, each with about `size` nodes of its own.
-
-        Posteriors within `slack` nats of Gaussians get a few nodes with their exact moments.
-        """
+    def split(root: Root, splitting: Splitting, plan: Plan, packing: Packing) -> "Beliefs":
+        """Take the first regions of a partition, and give each some nodes of its own."""
+        count, size = packing.regions, packing.nodes
         regions, shared = splitting.regions, root.shared(plan.shared, plan.seed)
-
-        def first(count: int) -> tuple[Tensor, Tensor]:
-            count = min(count, len(splitting.stages[0].index))
-            gain, controls = regions.scores[:, :count, 0], regions.scores[:, :count, 1:]
-            controls = controls[..., : min(splitting.controls, count // 4)]
-            mass = Average.of(regions.weight[:, :count], gain, controls).weights[0]
-            return mass, regions.records[0, :count]
-
-        plain = splitting.stages[0].posteriors.shared
-        if root.is_finite and plain is not None:
-            return Beliefs.on(root, shared, plain, *first(plan.coarse))
-        mass, records = first(count)
-        summary = gather(splitting.stages, lambda part: _summary(part, shared))[: len(mass)]
+        count = min(plan.coarse if root.is_finite else count, len(splitting.stages[0].index))
+        scores = regions.scores[:, :count, : 1 + min(splitting.scoring.controls, count // 4)]
+        mass = Average.of(regions.weight[:, :count], scores).weights[0]
+        stages, records = (
+            [stage.first(count) for stage in splitting.stages],
+            regions.records[0, :count],
+        )
+        if root.is_finite and (plain := stages[0].posteriors.shared) is not None:
+            return Beliefs.on(root, shared, plain, mass, records)
+        summary = gather(stages, lambda part: _summary(part, shared))
         negentropy, mean, covariance = summary.split([1, root.dim, root.dim**2], -1)
-        distance = mass.abs() @ negentropy[:, 0]
-        if not distance < slack * plan.strictness:
-            z = _resampled(splitting, shared, max(64, 4 * size), plan.seed)[: len(mass)]
+        distance, standard = float(mass.abs() @ negentropy[:, 0]) / plan.strictness, None
+        if not distance < packing.slack:
+            z = _resampled(stages, shared, max(64, 4 * size), plan.seed)
             weights = torch.full_like(z[:, None, :, 0], 1 / z.shape[1])
-            return Beliefs(root.theta(z), weights, mass[:, None], records)
-        colour = cholesky(covariance.unflatten(1, (root.dim, -1))).mT
-        e, weights = _standard_nodes(len(mass), size, plan, mean)
-        if is_skewed := bool(distance > SHAPELESS * plan.strictness):
-            level = height(
-                Outcomes(root, splitting.batch, records[None]), mean[:, None] + e @ colour
-            )
-            e, weights = _reshaped(e, weights, level + squared_length(e) / 2)
-        theta, standard = root.theta(mean[:, None] + e @ colour), None if is_skewed else e
-        return Beliefs(theta, weights[:, None], mass[:, None], records, standard=standard)
+            return Beliefs(root.theta(z), weights, mass[:, None], records, run=RUN)
+        factor = cholesky(covariance.unflatten(1, (root.dim, -1)))
+        if distance >= packing.shapeless:
+            z = _resampled(stages, shared, 6 * size, plan.seed)
+            e, weights = _thinned((z - mean[:, None]) @ invert_lower(factor).mT, size)
+            run = RUN
+            # A node may be drawn twice, and a little noise keeps the set from lying in a plane.
+            e = _whitened(e + 0.05 * _standard_nodes(count, size, plan, mass)[0], weights)
+        else:
+            e, weights = _standard_nodes(count, size, plan, mass)
+            e, run = _whitened(e, weights), 1
+            standard = e
+        theta = root.theta(mean[:, None] + e @ factor.mT)
+        return Beliefs(theta, weights[:, None], mass[:, None], records, run=run, standard=standard)
 
     def replicates(self) -> list["Beliefs"]:
         """Smaller, independent versions, whose spread gives an error."""
@@ -115,40 +112,46 @@ class Beliefs:
 
 def _summary(posteriors: Posteriors, shared: Nodes) -> Tensor:
     """Each region's distance from a Gaussian, its mean and its flattened covariance."""
-    weights, z, log_density = posteriors.points(shared)
-    mean, covariance = moments(weights, z)
-    entropy = -posteriors.divergence - (weights * log_density.clamp_min(-1e3)).sum(-1)
-    gaussian = log_diagonal(cholesky(covariance)) + z.shape[-1] * (1 + math.log(2 * math.pi)) / 2
-    negentropy = (gaussian - entropy).abs().nan_to_num(10.0).clamp_max(10)
+    mean, covariance, log_density = posteriors.moments(shared)
+    gaussian = log_diagonal(cholesky(covariance)) + mean.shape[-1] * (1 + LOG_2PI) / 2
+    negentropy = (gaussian + posteriors.divergence + log_density).abs()
+    negentropy = negentropy.nan_to_num(10.0).clamp_max(10)
     return torch.cat([negentropy[:, None], mean, covariance.flatten(1)], -1)
 
 
 def _standard_nodes(groups: int, size: int, plan: Plan, like: Tensor) -> tuple[Tensor, Tensor]:
-    """Weighted nodes with exactly the mean and covariance of N(0, I)."""
-    turn, size = torch.arange(groups, device=like.device), 2 * -(-size // 2)
+    """Weighted nodes for N(0, I), in opposite pairs."""
+    turn = torch.arange(groups, device=like.device)
     e, weights = (part[:, :size] for part in rule(2 * size, plan.dim, plan.seed, turn, like))
-    weights = weights / weights.sum(-1, keepdim=True)
-    return e @ invert_lower(cholesky(moments(weights, e)[1])).mT, weights
+    return e, weights / weights.sum(-1, keepdim=True)
 
 
-def _reshaped(e: Tensor, weights: Tensor, log_ratio: Tensor) -> tuple[Tensor, Tensor]:
-    """Give standard nodes a posterior's skew, by its ratio to the Gaussian, but keep moments."""
-    log_ratio = (log_ratio - log_ratio.median(-1, keepdim=True).values).clamp(-3, 3)
-    weights = (weights.log() + log_ratio).softmax(-1)
-    centre, spread = moments(weights, e)
-    return (e - centre[:, None]) @ invert_lower(cholesky(spread)).mT, weights
+def _thinned(e: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """Keep `size` of many whitened draws: a run from each shell, with the outer shells thinnest.
+
+    So few nodes of equal weight could not reach into the tails and also keep the covariance.
+    """
+    edges = (arange(size // RUN + 1, e) * (RUN / size)) ** (1 + 2.4 * RUN / size)
+    weights = (edges.diff() / RUN).repeat_interleave(RUN)
+    ranks = ((weights.cumsum(0) - weights / 2) * e.shape[1]).long()
+    chosen = squared_length(e).argsort(-1, descending=True)[:, ranks]
+    return e.take_along_dim(chosen[..., None], 1), weights.expand(len(e), -1)
 
 
-def _resampled(splitting: Splitting, shared: Nodes, size: int, seed: int) -> Tensor:
+def _whitened(e: Tensor, weights: Tensor) -> Tensor:
+    """Move each of G sets of nodes to exactly the mean and covariance of N(0, I)."""
+    mean, covariance = moments(weights, e)
+    return (e - mean[:, None]) @ invert_lower(cholesky(covariance)).mT
+
+
+def _resampled(stages: list[Stage], shared: Nodes, size: int, seed: int) -> Tensor:
     """Equally weighted nodes for each region, from the stage with most say in it."""
-    like = splitting.stages[0].share
-    shift = uniforms(len(like), 1, seed, Stream.POOL, like)
+    like = stages[0].share
+    levels = (arange(size, like) + uniforms(len(like), 1, seed, Stream.POOL, like)) / size
     result, best = like.new_zeros(len(like), size, shared.z.shape[1]), torch.zeros_like(like)
-    for stage in splitting.stages:
-        weights, z, _ = stage.posteriors.points(shared)
-        chosen = pick(weights, (arange(size, like) + shift[stage.index]) / size)
+    for stage in stages:
         leads = stage.share > best[stage.index]
         index = stage.index[leads]
-        result[index] = z.gather(1, chosen[..., None].expand(-1, -1, z.shape[2]))[leads]
+        result[index] = stage.posteriors.draws(shared, levels[stage.index])[leads]
         best[index] = stage.share[leads]
     return result

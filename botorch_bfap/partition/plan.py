@@ -2,9 +2,28 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 DEFAULT_BUDGET = 2048
 MAX_BUDGET = 2**20
+
+
+@dataclass(frozen=True)
+class Packing:
+    """The beliefs under which each candidate of a pool is scored."""
+
+    #: Pending outcomes are listed if there are no more than this.
+    listed: int
+    #: Shared nodes for a list of one or two outcomes, which leave most to learn, and for longer.
+    root_nodes: int
+    listed_nodes: int
+    #: Otherwise there are this many regions, with this many nodes each.
+    regions: int
+    nodes: int
+    #: Further than this many nats from Gaussians, regions need more nodes.
+    slack: float
+    #: Nearer than this, their skew does not show in a gain.
+    shapeless: float = 0.015
 
 
 @dataclass(frozen=True)
@@ -22,6 +41,8 @@ class Plan:
     detail: int = 1
     #: Whether tables over the shared nodes may be float32.
     rough: bool = False
+    #: If not 0, the regions have no local nodes, but this many times the usual shared ones.
+    breadth: int = 0
     #: If False, all regions are split and sharpened alike. It exists to measure the difference.
     best_first: bool = True
 
@@ -30,26 +51,34 @@ class Plan:
         exponent = math.log2(default) + power * math.log2(self.budget / DEFAULT_BUDGET)
         return 2 ** max(0, math.floor(exponent + 0.5))
 
-    @property
+    @cached_property
     def coarse(self) -> int:
         """Regions in the first partition."""
         return min(self._scaled(128, 0.75), self.budget)
 
-    @property
+    @cached_property
     def shared(self) -> int:
-        return self._scaled(1024, 0.2) * min(2, self.detail)
+        return self._scaled(1024 * self.breadth or 512, 0.2) * min(2, self.detail)
 
-    @property
+    @cached_property
+    def coarsest(self) -> float:
+        """The highest mean concentration at which shared nodes do without local ones.
+
+        The bias is up to half of it. More nodes reach larger gains, which can afford more bias.
+        """
+        return 0.014 * self.breadth**0.25 * self.strictness / self.detail**0.5
+
+    @cached_property
     def shared_alone(self) -> int:
         """Shared nodes, where there are no local ones to help."""
         return max(256, self._scaled(2048, 0.75))
 
-    @property
+    @cached_property
     def effective(self) -> int:
         """Local nodes in few dimensions, against which a region's effective nodes are judged."""
         return 32 * self._scaled(1, 0.2) * self.detail
 
-    @property
+    @cached_property
     def local(self) -> int:
         return self.effective * max(8, math.ceil(1.25 * self.dim)) // 8
 
@@ -58,17 +87,26 @@ class Plan:
         most = 2**23 // (self.local * (numbers + self.dim**2 // 4) + self.shared)
         return max(16, min(1 << most.bit_length() >> 1, max(256, self.pool_regions)))
 
-    @property
+    @cached_property
     def strictness(self) -> float:
         """The factor on a target's accuracy goal."""
         return (self.budget / DEFAULT_BUDGET) ** -0.375
 
-    @property
+    @cached_property
     def pool_regions(self) -> int:
         """Regions under which each candidate of a pool is scored."""
         return min(self.coarse, self._scaled(64, 0.6))
 
-    @property
-    def pool_nodes(self) -> int:
-        """Nodes for each of those regions."""
-        return max(12, 2 * self.dim + 2) * self._scaled(1, 0.4)
+    def packing(self, *, is_binary: bool, has_target: bool) -> Packing:
+        """A binary outcome tells little, so it needs few regions and nodes."""
+        nodes, more = 4 * max(3, math.ceil((self.dim + 1) / 2)), self._scaled(1, 0.4)
+        slack = 0.1 if is_binary else 0.03
+        if has_target:
+            size = 4 * self.detail * nodes * more
+            return Packing(8, self.shared_alone, self.shared_alone, self.pool_regions, size, slack)
+        listed, root = self.pool_regions // 4, self.shared_alone // 2
+        if not is_binary:
+            return Packing(listed, root, root, self.pool_regions, 2 * nodes * more, slack)
+        size = 4 * max(2, math.ceil(0.4 * self.dim)) * more
+        root = root // (2 if self.dim <= 6 else 1)
+        return Packing(listed, root, root // 2, max(1, self.pool_regions // 2), size, slack, 0.0)

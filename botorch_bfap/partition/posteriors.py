@@ -1,12 +1,12 @@
 """A region's posterior: the shared nodes reweighted, pooled with nodes of its own."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
 
-from botorch_bfap.base.numerics import LOG2_E, ramp
+from botorch_bfap.base.numerics import LOG2_E, mixed_product, pair_places, pick, ramp
 from botorch_bfap.beliefs.root import Nodes
 from botorch_bfap.partition.batch import Outcomes
 from botorch_bfap.priors.chart import Theta
@@ -44,7 +44,7 @@ class LocalNodes:
         )
         return nodes, torch.stack([log_density[:, size], log_likelihood[:, size]], -1)
 
-    def __getitem__(self, index: Tensor) -> "LocalNodes":
+    def __getitem__(self, index: Tensor | slice) -> "LocalNodes":
         theta = {name: value[index] for name, value in self.theta.items()}
         tables = (t[index] for t in (self.log_density, self.log_likelihood, self.log_volume))
         return LocalNodes(self.z[index], theta, *tables, self.half)  # type: ignore[call-arg]
@@ -79,17 +79,16 @@ class Posteriors:
     local: Tensor | None = None  # P x n
     nodes: LocalNodes | None = None
 
-    def __getitem__(self, index: Tensor) -> "Posteriors":
+    def __getitem__(self, index: Tensor | slice) -> "Posteriors":
         parts = (getattr(self, name) for name in self.__dataclass_fields__)
         return Posteriors(*(None if part is None else part[index] for part in parts))  # type: ignore[arg-type]
 
     @cached_property
     def concentration(self) -> Tensor:
         """The sum of squared weights: one over the effective number of nodes."""
-        norms = [
-            torch.linalg.vector_norm(w, dim=-1) for w in (self.shared, self.local) if w is not None
-        ]
-        return torch.stack(norms).to(self.log_evidence).square().sum(0)
+        parts = (w for w in (self.shared, self.local) if w is not None)
+        squares = (torch.linalg.vector_norm(w, dim=-1).square() for w in parts)
+        return reduce(torch.add, squares).to(self.log_evidence)
 
     @cached_property
     def reliance(self) -> Tensor:
@@ -99,17 +98,17 @@ class Posteriors:
     @cached_property
     def divergence(self) -> Tensor:
         """The Kullback-Leibler divergence from the root: E log likelihood - log evidence."""
-        total = torch.zeros_like(self.log_evidence)
+        parts = []
         if self.shared is not None and self.top is not None and self.bits_below is not None:
             lead = (self.top - self.log_evidence).clamp_min(-DEEP)
-            total = (
-                torch.linalg.vecdot(self.shared, self.bits_below) / LOG2_E
-                + (1 - self.reliance) * lead
+            lead = lead if self.local is None else lead * (1 - self.reliance)
+            parts.append(
+                lead.add(torch.linalg.vecdot(self.shared, self.bits_below), alpha=1 / LOG2_E)
             )
         if self.local is not None and self.nodes is not None:
             ratio = (self.nodes.log_likelihood - self.log_evidence[:, None]).clamp_min(-DEEP)
-            total = total + torch.linalg.vecdot(self.local, ratio)
-        return total
+            parts.append(torch.linalg.vecdot(self.local, ratio))
+        return reduce(torch.add, parts)
 
     def doubt(self, source: Tensor, frequency: Tensor) -> Tensor:
         """The weight that each source would have as a node, at `exp(frequency)` nodes per volume.
@@ -122,15 +121,36 @@ class Posteriors:
         lead = source[:, 1] - self.log_evidence - self.divergence - self.nodes.z.shape[-1] / 2
         return weight.maximum(ramp(lead, 5.0, 8.0))
 
-    def points(self, shared: Nodes) -> tuple[Tensor, ...]:
-        """All `P x n` weights, their `P x n x d` nodes, and the root's log density at them."""
-        parts = []
+    def moments(self, shared: Nodes) -> tuple[Tensor, Tensor, Tensor]:
+        """The mean, the covariance, and the mean of the root's log density."""
+        mean, covariance, level = (self.log_evidence.new_zeros(()),) * 3
         if self.shared is not None:
-            z = shared.z.expand(len(self.shared), -1, -1)
-            parts.append((self.shared.to(z), z, shared.log_density.expand_as(self.shared)))
+            level = mixed_product(self.shared, shared.log_density.clamp_min(-DEEP))
+            places = pair_places(shared.z.shape[1] + 1, level.device)
+            square = mixed_product(self.shared, shared.terms[2:].T)[:, places]
+            mass, mean, square = square[:, :1, :1], square[:, 0, 1:], square[:, 1:, 1:]
+            first = mean[:, None]
         if self.local is not None and self.nodes is not None:
-            parts.append((self.local, self.nodes.z, self.nodes.log_density))
-        return tuple(torch.cat(each, 1) for each in zip(*parts))
+            level = level + torch.linalg.vecdot(self.local, self.nodes.log_density.clamp_min(-DEEP))
+            mean = mean + (self.local[:, None] @ self.nodes.z)[:, 0]
+            centred = self.nodes.z - mean[:, None]
+            covariance = (centred * self.local[..., None]).mT @ centred
+        if self.shared is not None:
+            # Only this part can cancel, and it is next to nothing where a posterior is narrow.
+            cross = (first - mass * mean[:, None] / 2) * mean[..., None]
+            covariance = covariance + square - cross - cross.mT
+        return mean, covariance, level
+
+    def draws(self, shared: Nodes, levels: Tensor) -> Tensor:
+        """The `P x m x d` nodes at which the running sum of weights passes `P x m` levels."""
+        if self.local is None or self.nodes is None:
+            assert self.shared is not None
+            return shared.z[pick(self.shared, levels.to(self.shared))]
+        weights, z = self.local, self.nodes.z
+        if self.shared is not None:
+            weights = torch.cat([self.shared.to(z), weights], 1)
+            z = torch.cat([shared.z.expand(len(z), -1, -1), z], 1)
+        return z.take_along_dim(pick(weights, levels)[..., None], 1)
 
     def replicate(self, fold: slice, folds: int, half: int) -> "Posteriors":
         """The same posteriors, from one fold of the shared nodes and one half of the local ones."""
@@ -149,21 +169,17 @@ class Posteriors:
         )
 
 
-def reweight(table: Tensor, weights: Tensor, *, rough: bool = False) -> Posteriors:
-    """Posteriors on the shared nodes alone, from `B x R x N` log likelihoods.
-
-    If `rough`, they are float32, unless a batch tells so little that rounding would show.
-    """
+def reweight(table: Tensor, weights: Tensor) -> Posteriors:
+    """Posteriors on the shared nodes alone, from `B x R x N` log likelihoods."""
+    table = table.flatten(0, 1)
     top = table.detach().amax(-1, keepdim=True)
-    rough = (
-        rough and not table.requires_grad and bool((top - table[..., :16]).mean((1, 2)).min() > 0.3)
-    )
-    dtype = torch.float32 if rough else table.dtype
-    bits = as_bits((table - top).to(dtype).flatten(0, 1))
-    shared = bits.exp2() * weights.to(dtype)
+    bits = as_bits(table - top)
+    shared, weights_ = bits.exp2(), weights.to(table.dtype)
+    shared = shared * weights_ if table.requires_grad else shared.mul_(weights_)
     total = shared.sum(-1, keepdim=True)
     shared = shared / total if table.requires_grad else shared.mul_(total.reciprocal())
-    return Posteriors(top.flatten() + total[:, 0].to(top).log(), shared, top.flatten(), bits)
+    top = top[:, 0].to(weights)
+    return Posteriors(top + total[:, 0].to(top).log(), shared, top, bits)
 
 
 def as_bits(nats: Tensor) -> Tensor:

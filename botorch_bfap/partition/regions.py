@@ -1,19 +1,14 @@
-"""Regions of the outcome space, each with an outcome, a posterior and a score.
-
-An outcome is a function of uniform numbers: the first few draw a parameter, and the rest are the
-rows' noise. Cuts in those numbers therefore cut the outcome space, for any family, and they do
-not move with X. The space is cut into a few slabs, and each slab into equal regions that hold one
-Sobol point apiece. Points are numbered by taking the slabs in turn.
-"""
+"""Regions of the outcome space, each with an outcome, a posterior and a score."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from botorch_bfap.base.errors import refuse_rounded
-from botorch_bfap.base.noise import Stream, uniforms
+from botorch_bfap.base.numerics import safe_log
 from botorch_bfap.beliefs.root import Nodes, Root
 from botorch_bfap.partition.batch import Batch, Outcomes, log_likelihood
 from botorch_bfap.partition.ledger import Ledger, Stage, gather
@@ -21,9 +16,12 @@ from botorch_bfap.partition.plan import Plan
 from botorch_bfap.partition.pooling import Pool
 from botorch_bfap.partition.posteriors import Posteriors, reweight
 from botorch_bfap.partition.sharpening import sharpen
+from botorch_bfap.partition.sources import Sources
 
 #: Maps posteriors to a row of numbers each: the gain, then columns that the caller defines.
 Score = Callable[[Posteriors, Nodes], Tensor]
+#: So many points from 0 up, or `B x R` points with a mask of those that are not padding.
+Points = int | tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
@@ -42,6 +40,9 @@ class Regions:
         columns = zip(*(vars(part).values() for part in parts))
         return parts[0] if len(parts) == 1 else Regions(*(torch.cat(c, 1) for c in columns))
 
+    def __getitem__(self, index: Tensor) -> "Regions":
+        return Regions(*(part[index] for part in vars(self).values()))
+
     def among(self, size: int, index: Tensor) -> "Regions":
         """Place these batches among `size`, of which the rest get padding."""
         place = lambda t: t.new_zeros(size, *t.shape[1:]).index_put((index,), t)
@@ -57,62 +58,72 @@ class Surveyor:
     score: Score
 
     def __call__(
-        self, batch: Batch, point: Tensor, wanted: Tensor, plan: Plan, allowance: Tensor
+        self, batch: Batch, points: Points, plan: Plan, allowance: Tensor
     ) -> tuple[Regions, list[Stage], Tensor]:
-        """Survey the wanted ones of `B x R` points. Also return what is left of the allowance."""
+        """Survey some regions of each batch. Also return what is left of the allowance."""
         root, shared = self.root, self.root.shared(plan.shared, plan.seed)
-        is_smooth = root.likelihood.traits(batch.X).smooth
-        records, weight, sources = self._simulate(batch, point, plan.seed)
-        records, weight = records if is_smooth else records.detach(), weight * wanted
-        table = log_likelihood(*batch.law(root, shared), records, batch.counts)
-        plain = reweight(table, shared.weights, rough=plan.rough)
-        refuse_rounded(plain.log_evidence)
-        pool = Pool(
-            Outcomes(root, batch, records),
-            shared,
-            table.flatten(0, 1),
-            plain,
-            sources.flatten(0, 1),
-        )
-        ledger = Ledger(plain, point, weight, allowance - wanted.sum(-1), plan)
-        if not root.is_finite:
-            sharpen(ledger, pool)
-        if not is_smooth and batch.X.requires_grad:
-            # An outcome that cannot move with X must carry the gradient in its mass.
-            evidence = gather(ledger.stages, lambda part: part.log_evidence[:, None])
-            weight = weight * (evidence - evidence.detach()).exp().reshape_as(weight)
-        scores = gather(ledger.stages, lambda part: self.score(part, shared))
-        quality = (t.detach().reshape_as(weight) for t in (ledger.coarseness, ledger.missed))
-        regions = Regions(
-            point, weight, scores.unflatten(0, point.shape), *quality, records.detach()
-        )  # type: ignore[call-arg]
-        return regions, ledger.stages, ledger.left
-
-    def _simulate(self, batch: Batch, point: Tensor, seed: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Each point's records, its weight, and the parameter behind it."""
-        root, rows = self.root, batch.X.shape[1]
-        distinct, inverse = point.unique(return_inverse=True)
-        count = 1 << max(self.slabs - 1, int(distinct[-1])).bit_length()
-        used = root.dim + (len(root.mixture.weight) > 1)
-        width = rows * root.likelihood.traits(batch.X).noise_width
-        first = uniforms(count, used, seed, Stream.OUTCOMES, root.like)
-        slab = (first[:, 0] * self.slabs).long()
-        order = slab.argsort(stable=True).reshape(self.slabs, -1).T.flatten()
-        key = ("sources", count, self.slabs, seed)
-        nodes = root.cached(key, lambda: _unnormalised(root, first[order]))
-        nodes = nodes.take(distinct, nodes.weights[distinct])
-        noise = uniforms(count, used + width, seed, Stream.OUTCOMES, root.like, order[distinct])
-        law, invalid = batch.law(root, nodes)
-        records = law.simulate(noise[:, used:].reshape(1, len(nodes), rows, -1), batch.counts)
-        batches = torch.arange(len(batch), device=point.device)[:, None]
-        weight = nodes.weights[inverse]
+        traits, (size, rows) = root.likelihood.traits(batch.X), batch.counts.shape
+        sources, point, own = self._sources(points, rows * traits.noise_width, plan.seed)
+        law, invalid = batch.law(root, shared, sources.nodes)
+        noise = sources.noise.reshape(1, len(sources.nodes), rows, -1)
+        records = own(law.at(slice(len(shared), None)).simulate(noise, batch.counts))
+        records = records if traits.smooth else records.detach()
+        point, weight = point.expand(size, -1), own(sources.nodes.weights.expand(size, -1))
         if invalid is not None:
-            weight = weight * ~invalid[batches, inverse]
-        return records[batches, inverse], weight, nodes.z[inverse]
+            weight = weight * ~own(invalid[:, len(shared) :])
+        if isinstance(points, int):
+            left = allowance - points
+        else:
+            weight, left = weight * points[1], allowance - points[1].sum(-1)
+
+        if plan.breadth:
+            table = log_likelihood(law, invalid, records, batch.counts, rough=plan.rough)
+            plain = reweight(table[..., : len(shared)], shared.weights)
+            stages, coarseness = Stage.alone(plain), plain.concentration
+            at_source = own(table[..., len(shared) :].mT).diagonal(dim1=1, dim2=2)
+            missed = _left_out(plain, at_source, weight / len(shared)) - coarseness
+        else:
+            law, invalid = law.at(slice(len(shared))), _at(invalid, slice(len(shared)))
+            table = log_likelihood(law, invalid, records, batch.counts, rough=plan.rough)
+            plain = reweight(table, shared.weights)
+            ledger = Ledger(plain, point, weight, left, plan)
+            if not root.is_finite:
+                z = own(sources.nodes.z.expand(size, -1, -1)).flatten(0, 1)
+                outcomes = Outcomes(root, batch, records)
+                sharpen(ledger, Pool(outcomes, shared, table.flatten(0, 1), plain, z))
+            stages, coarseness, missed = ledger.stages, ledger.coarseness, ledger.missed
+            left = ledger.left
+        if root.like.dtype == torch.float32:
+            refuse_rounded(plain.log_evidence)
+
+        if not traits.smooth and batch.X.requires_grad:
+            # An outcome that cannot move with X must carry the gradient in its mass.
+            evidence = gather(stages, lambda part: part.log_evidence[:, None])
+            weight = weight * (evidence - evidence.detach()).exp().reshape_as(weight)
+        scores = gather(stages, lambda part: self.score(part, shared)).unflatten(0, point.shape)
+        coarseness, missed = coarseness.view(size, -1), missed.view(size, -1)
+        return Regions(point, weight, scores, coarseness, missed, records.detach()), stages, left
+
+    def _sources(
+        self, points: Points, columns: int, seed: int
+    ) -> tuple[Sources, Tensor, Callable[[Tensor], Tensor]]:
+        """The sources, each region's point, and a map from `B x S x ...` to `B x R x ...`."""
+        if isinstance(points, int):
+            point = torch.arange(points, device=self.root.like.device)
+            return Sources.first(self.root, points, self.slabs, columns, seed), point, lambda t: t
+        distinct, inverse = points[0].unique(return_inverse=True)
+        batches = torch.arange(len(inverse), device=inverse.device)[:, None]
+        sources = Sources.at(self.root, distinct, self.slabs, columns, seed)
+        return sources, points[0], lambda t: t[batches, inverse]
 
 
-def _unnormalised(root: Root, uniform: Tensor) -> Nodes:
-    """Nodes whose weights do not depend on how many are drawn."""
-    nodes = root.draw(uniform)
-    ratio = (nodes.log_density - nodes.log_proposal).exp() * (nodes.weights > 0)
-    return nodes.take(slice(None), torch.ones_like(ratio) if root.is_finite else ratio)
+def _at(invalid: Tensor | None, nodes: slice) -> Tensor | None:
+    return None if invalid is None else invalid[:, nodes]
+
+
+def _left_out(plain: Posteriors, log_likelihood: Tensor, weight: Tensor) -> Tensor:
+    """The nats that each region's source, as one more node, would add to its log evidence.
+
+    A source is a draw from the posterior, so this averages to the concentration if all is well.
+    """
+    return softplus((log_likelihood + safe_log(weight)).flatten() - plain.log_evidence)

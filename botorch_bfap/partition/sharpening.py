@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from botorch_bfap.base.numerics import moments, ramp
+from botorch_bfap.base.numerics import ramp
 from botorch_bfap.partition import modes, propagation, ridges
 from botorch_bfap.partition.gaussians import Gaussians, climb
 from botorch_bfap.partition.ledger import Ledger
@@ -127,7 +127,7 @@ def _by_moments(pool: Pool) -> Gaussians:
     The source has no say, so that it remains a fair test of the result.
     """
     posteriors = pool.weighed[0]
-    mean, covariance = moments(*posteriors.points(pool.shared)[:2])
+    mean, covariance = posteriors.moments(pool.shared)[:2]
     dim, coarseness = mean.shape[1], posteriors.concentration[:, None, None]
     inertia = 1 / (1 + 1 / ((dim + 1) * coarseness))
     last = pool.components[-1]

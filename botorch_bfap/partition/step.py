@@ -33,11 +33,7 @@ def candidate_law(root: Root, beliefs: Beliefs, X: Tensor) -> tuple[Law, Tensor]
 
 def can_step(root: Root, batch: Batch) -> bool:
     """Whether these are single rows whose outcome has levels or a grid."""
-    traits = root.likelihood.traits(batch.X)
-    if batch.X.shape[1] > 1 or traits.width > 1:
-        return False
-    known = traits.spread(), traits.reach(), traits.levels(batch.counts[:1])
-    return any(each is not None for each in known)
+    return batch.X.shape[1] == 1 and root.likelihood.traits(batch.X).has_steps
 
 
 def grid_size(law: Law, beliefs: Beliefs, fineness: float = 1.0) -> int:
@@ -112,20 +108,6 @@ class Step:
             limit = 0.04 if len(self.beliefs.weights) > 1 else 0.015
             trust = trust * (1 - ramp(regions @ loss.flatten(0, 1), limit, 1.5 * limit))
         return missed, trust
-
-
-def binary_information(logit: Tensor, beliefs: Beliefs, dtype: torch.dtype) -> Tensor:
-    """I(theta; y | pending outcomes) for each Bernoulli candidate, from `G x n x C` logits.
-
-    This is `Step.information` in a few passes over one table, for the commonest kind of pool.
-    """
-    logit = logit.to(dtype, copy=True).clamp_(-40, 40)
-    weights, mass = beliefs.weights.to(logit), beliefs.mass.to(logit)
-    overall, p = mass[:, None] @ weights, logit.sigmoid()
-    # p log p + (1 - p) log(1 - p), with one logarithm.
-    within = overall.flatten() @ torch.addcmul(p.log(), p - 1, logit).flatten(0, 1)
-    mean = (weights @ p).flatten(0, 1)
-    return within - mass.flatten() @ (mean * safe_log(mean) + (1 - mean) * safe_log(1 - mean))
 
 
 def normal_information(law: NormalLaw, beliefs: Beliefs) -> tuple[Tensor, Tensor]:

@@ -5,6 +5,7 @@ funnels at once. A `centred` chart only unconstrains and rescales, which suits d
 the prior.
 """
 
+import copy
 import math
 from collections.abc import Callable, Mapping
 from functools import reduce
@@ -58,7 +59,7 @@ class Chart:
                 law = _resolve(name, entry, earlier)
                 block = self._block(name, law, entry is law, centred)
                 earlier[name] = block.decode(law, like.new_zeros(block.size), like.new_zeros(()))[0]
-            self.entries[name] = entry, block
+            self.entries[name] = _recast(entry, like), block
             places[name] = range(self.continuous, self.continuous + block.size)
             self.continuous += block.size
             if self.continuous > MAX_PARAMETERS:
@@ -71,11 +72,15 @@ class Chart:
         self.typical: Theta = dict(earlier)
         self.dim = self.continuous + (self.states > 1 or not self.continuous)
         blocks = [block for _, block in self.entries.values()]
-        self.is_standard = all(isinstance(block, _Transported) for block in blocks)
+        self._standard = [i for n, b in zip(places, blocks) if b.is_standard for i in places[n]]
+        self.is_standard = all(block.is_standard for block in blocks)
         #: Fixed transports take many points at once, which saves the cost of `vmap`.
-        self.broadcasts = self.is_standard and all(
-            isinstance(e, D.Distribution) for e in prior.values()
-        )
+        self._fixed = {
+            name: slice(places[name].start, places[name].stop)
+            for name, (entry, block) in self.entries.items()
+            if block.is_standard and isinstance(entry, D.Distribution)
+        }
+        self._fixed_scope = Scope("prior", like)
 
     def _block(self, name: str, law: D.Distribution, constant: bool, centred: bool) -> "_Block":
         try:
@@ -98,34 +103,61 @@ class Chart:
         transport = None if centred else _transport(law, constant, self.like)
         return _Transported(law, transport) if transport else _Unconstrained(name, law, draws)
 
-    def _decode(self, z: Tensor) -> tuple[Theta, Tensor]:
-        state = z[-1].round().clamp(0, self.states - 1)
-        theta: Theta = {}
-        log_density, start = z.new_zeros(()), 0
+    def _decode(self, z: Tensor, fixed: Theta) -> tuple[Theta, list[Tensor]]:
+        """At one point: the other parameters, and terms of the density beyond a standard normal."""
+        state = z[-1].round().clamp(0, self.states - 1) if self.dim > self.continuous else z
+        theta, terms, start = {}, [], 0
         for name, (entry, block) in self.entries.items():
-            law, own = _resolve(name, entry, theta), z[start : start + block.size]
-            theta[name], term = block.decode(law, own, state)
-            log_density, start = log_density + term, start + block.size
+            if name in fixed:
+                theta[name] = fixed[name]
+            else:
+                law, own = _resolve(name, entry, theta), z[start : start + block.size]
+                theta[name], term = block.decode(law, own, state)
+                terms += [] if term is None else [term]
+            start += block.size
         if self.dim > self.continuous:
-            bump = standard_log_density((z[-1:] - state) / BUMP) - math.log(BUMP)
-            log_density = log_density + bump
-        return theta, log_density
+            terms.append(standard_log_density((z[-1:] - state) / BUMP) - math.log(BUMP))
+        return {name: value for name, value in theta.items() if name not in fixed}, terms
+
+    def _parts(self, z: Tensor) -> tuple[Theta, list[Tensor]]:
+        """`_decode` for `n x dim` points, with all of the parameters."""
+        theta: Theta = {}
+        with self._fixed_scope(learn=True):
+            for name, place in self._fixed.items():
+                law, block = self.entries[name]
+                theta[name] = block.decode(law, z[:, place], z)[0]
+        if len(theta) == len(self.entries):
+            return theta, []
+        others, terms = self.scope.map(self._decode, z, theta, learn=True)
+        return {name: (theta if name in theta else others)[name] for name in self.entries}, terms
+
+    def theta(self, z: Tensor) -> Theta:
+        """The parameters at each point."""
+        return _shaped(self._parts(z.reshape(-1, self.dim))[0], z)
 
     def decode(self, z: Tensor) -> tuple[Theta, Tensor]:
         """Return the parameters at each point, and the log prior density of the point."""
-        if self.broadcasts:
-            with self.scope(learn=True):
-                pieces = z.split([block.size for _, block in self.entries.values()], -1)
-                pairs = zip(self.entries.items(), pieces)
-                theta = {name: b.decode(law, own, own)[0] for (name, (law, b)), own in pairs}
-            return theta, standard_log_density(z)
-        theta, log_density = self.scope.map(self._decode, z.reshape(-1, self.dim), learn=True)
-        lead = z.shape[:-1]
-        theta = {name: value.reshape(*lead, *value.shape[1:]) for name, value in theta.items()}
-        blocks = [block for _, block in self.entries.values()]
-        standard = [isinstance(b, _Transported) for b in blocks for _ in range(b.size)]
-        own = z if self.is_standard else z[..., [i for i, yes in enumerate(standard) if yes]]
-        return theta, log_density.reshape(lead) + standard_log_density(own)
+        theta, terms = self._parts(z.reshape(-1, self.dim))
+        own = z if len(self._standard) == self.dim else z[..., self._standard]
+        terms = [term.reshape(z.shape[:-1]) for term in terms]
+        return _shaped(theta, z), sum(terms, standard_log_density(own))
+
+
+def _shaped(theta: Theta, z: Tensor) -> Theta:
+    return {name: value.reshape(z.shape[:-1] + value.shape[1:]) for name, value in theta.items()}
+
+
+def _recast(value: Any, like: Tensor) -> Any:
+    """A copy of a distribution in the model's dtype, which needs no casting when it is used."""
+    if isinstance(value, Tensor):
+        return value.detach().to(like.device, like.dtype if value.is_floating_point() else None)
+    if type(value) is list:
+        return [_recast(each, like) for each in value]
+    if not isinstance(value, D.Distribution | D.Transform):
+        return value
+    own = copy.copy(value)
+    vars(own).update({key: _recast(each, like) for key, each in vars(value).items()})
+    return own
 
 
 class _Watched(dict):
@@ -143,19 +175,23 @@ class _Block:
     """The coordinates of one entry of the prior."""
 
     size = 0
+    #: Whether its coordinates are standard normals under the prior.
+    is_standard = False
 
-    def decode(self, law: Any, z: Tensor, state: Tensor) -> tuple[Tensor, Tensor | float]:
+    def decode(self, law: Any, z: Tensor, state: Tensor) -> tuple[Tensor, Tensor | None]:
         """Return the entry's value, and its log density unless that is a standard normal's."""
         raise NotImplementedError
 
 
 class _Transported(_Block):
+    is_standard = True
+
     def __init__(self, law: D.Distribution, transport: Transport) -> None:
         self.shape = law.batch_shape + law.event_shape
         self.size, self.transport = self.shape.numel(), transport
 
-    def decode(self, law: Any, z: Tensor, state: Tensor) -> tuple[Tensor, float]:
-        return self.transport(law, z.reshape(z.shape[:-1] + self.shape)), 0.0
+    def decode(self, law: Any, z: Tensor, state: Tensor) -> tuple[Tensor, None]:
+        return self.transport(law, z.reshape(z.shape[:-1] + self.shape)), None
 
 
 class _Unconstrained(_Block):

@@ -79,7 +79,7 @@ class DrawsChart:
         self.parents: list[int] = []
         self.typical = self.decode(like.new_zeros(self.dim))[0]
 
-    def decode(self, z: Tensor) -> tuple[Theta, Tensor]:
+    def theta(self, z: Tensor) -> Theta:
         columns = torch.stack([m.values(own) for m, own in zip(self.margins, z.unbind(-1))], -1)
         pieces = columns.split([shape.numel() for shape in self.shapes.values()], -1)
         theta = {
@@ -87,7 +87,10 @@ class DrawsChart:
         }
         for name in self.simplices:
             theta[name] = theta[name] / theta[name].sum(-1, keepdim=True)
-        return theta, self.density.log_prob(z)
+        return theta
+
+    def decode(self, z: Tensor) -> tuple[Theta, Tensor]:
+        return self.theta(z), self.density.log_prob(z)
 
 
 class _Margin:

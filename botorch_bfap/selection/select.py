@@ -76,7 +76,9 @@ def select_batch(
     with torch.no_grad(), progress_bar("Selecting", "step", steps, progress) as bar:
         rough, fine = _judges(acqf, scanner, rules)
         search = partial(Search, is_submodular=acqf.target is None, on_step=bar.update)
-        batches = [positions(search(rules, rough, fine, per_cost=c).run(passes)) for c in criteria]
+        with torch.inference_mode():
+            found = [search(rules, rough, fine, per_cost=c).run(passes) for c in criteria]
+        batches = [positions(batch) for batch in found]
         indices = batches[0]
         if len(batches) > 1:
             indices = max(batches, key=lambda batch: float(acqf(scanner.choices[batch])))
@@ -96,7 +98,8 @@ def _judges(acqf: qBFAPInformationGain, scanner: Scanner, rules: Rules) -> tuple
         return fine, fine
     budget = min(acqf.budget, max(ROUGH_BUDGET, acqf.budget // ROUGH_SHARE))
     rough = AcquisitionJudge(acqf, scanner, budget, fallback=fine)
-    if not has_table(acqf, scanner.choices, int(rules.feasible.byte().argmax())):
+    like = acqf._subject.rows(scanner.choices[rules.feasible.byte().argmax()[None]], "choices")
+    if not has_table(acqf, like):
         return rough, fine
     table = partial(TableJudge, acqf, scanner.choices)
     return table(budget, rough), table(acqf.budget, fine)

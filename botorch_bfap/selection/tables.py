@@ -19,8 +19,9 @@ from torch import Tensor
 from botorch_bfap.acquisition.information_gain import qBFAPInformationGain
 from botorch_bfap.acquisition.model import ParametricModel
 from botorch_bfap.base.noise import Stream, uniforms
-from botorch_bfap.base.numerics import in_blocks
+from botorch_bfap.base.numerics import all_finite, in_blocks
 from botorch_bfap.outcomes.discrete import BernoulliLaw
+from botorch_bfap.partition.binary import mixed_entropy, rough_logits
 from botorch_bfap.selection.choices import Choices
 from botorch_bfap.selection.judges import Judge, positions
 
@@ -34,15 +35,14 @@ TINY, EPSILON = 1e-3, 1e-7
 EFFECTIVE_SHARE = 1 / 64
 
 
-def has_table(acqf: qBFAPInformationGain, choices: Choices, first: int) -> bool:
+def has_table(acqf: qBFAPInformationGain, like: Tensor) -> bool:
     """Whether this is MI about all parameters from binary outcomes, with few of them pending."""
     model, pending = acqf.model, acqf._pending()
     if not isinstance(model, ParametricModel) or acqf.target is not None or model.root.is_finite:
         return False
     if pending is not None and pending.counts.sum() >= MAX_ROWS:
         return False
-    row = model.rows(choices[positions([first])], "choices")
-    return type(model.root.likelihood.traits(row)) is BernoulliLaw
+    return type(model.root.likelihood.traits(like)) is BernoulliLaw
 
 
 class TableJudge:
@@ -80,7 +80,7 @@ class TableJudge:
         if (weights := self._latest[1]) is not None:
             gains = in_blocks(partial(self._gains, weights), candidates, 2 * self.nodes)
             # The acquisition knows what to do where the likelihood is undefined.
-            if gains.isfinite().all() and gains.max() >= TINY:
+            if all_finite(gains) and gains.max().item() >= TINY:
                 return gains
         return self.fallback(batch, candidates)
 
@@ -91,8 +91,10 @@ class TableJudge:
             return None
         p = torch.cat([self.pending, self._look_up(positions(batch))[0]])
         y = (self.noise[:, : len(p)] < p[:, : len(self.mass)].T).float()
-        p = p.clamp(EPSILON, 1 - EPSILON)
-        weights = torch.addmm(self.log_weights + (-p).log1p().sum(0), y, p.logit()).softmax(-1)
+        p = p.clamp_(EPSILON, 1 - EPSILON)
+        log_failure = p.neg().log1p_()
+        table = torch.addmm(self.log_weights + log_failure.sum(0), y, p.log_().sub_(log_failure))
+        weights = table.softmax(-1)
         concentration = self.mass @ torch.linalg.vector_norm(weights, dim=-1).square()
         # The floor keeps denormal numbers, which are slow, out of the products.
         return (
@@ -101,10 +103,8 @@ class TableJudge:
 
     def _gains(self, weights: Tensor, candidates: Tensor) -> Tensor:
         p, certainty = self._look_up(candidates)
-        mean = (p @ weights.T).clamp_(EPSILON, 1 - EPSILON)
-        other = 1 - mean
-        mixed = mean.log().mul_(mean).addcmul_(other, other.log())
-        return (certainty @ (self.mass @ weights) - mixed @ self.mass).to("cpu").double()
+        gains = mixed_entropy(p @ weights.T, self.mass).addmv_(certainty, self.mass @ weights)
+        return gains.to("cpu", torch.float64)
 
     def _look_up(self, candidates: Tensor) -> tuple[Tensor, Tensor]:
         """`C x N` tables of p and -H(p), which are kept for next time if there is room."""
@@ -121,8 +121,8 @@ class TableJudge:
         return self._table[0].index_select(0, slots), self._table[1].index_select(0, slots)
 
     def _entries(self, rows: Tensor, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        law = self.model.root.law(self.theta, self.model.rows(rows, "choices")[None])
-        logits = law.parameters[0][0].float().T.contiguous().clamp(-60, 60)
+        logits = rough_logits(self.model.root, self.theta, self.model.rows(rows, "choices"))
+        logits = logits.clamp_(-60, 60)
         p, certainty = logits.new_empty(2, *logits.shape) if out is None else out
         torch.log(torch.sigmoid(logits, out=p), out=certainty).addcmul_(p - 1, logits)
         return p, certainty

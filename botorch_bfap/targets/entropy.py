@@ -13,6 +13,7 @@ from botorch_bfap.base.numerics import (
     arange,
     cholesky,
     invert_lower,
+    mixed_product,
     quantiles,
     ramp,
     safe_log,
@@ -47,9 +48,10 @@ def label_lens(
         return (after * safe_log(after)) @ weights
 
     def controls(p: Tensor) -> Tensor:
-        return torch.cat([p @ slope[:, None], (p * p) @ curvatures], -1)
+        return torch.cat([mixed_product(p, slope[:, None]), mixed_product(p * p, curvatures)], -1)
 
-    return Lens(read, score, controls, accuracy, detail, finer=8 if len(before) < 256 else 2)
+    finer = 8 if len(before) < 256 else 2
+    return Lens(read, score, controls, accuracy, detail, rough=True, finer=finer)
 
 
 def continuous_lens(

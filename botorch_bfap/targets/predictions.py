@@ -130,12 +130,14 @@ class _Channel:
         if type(self.root.likelihood.traits(X)) is BernoulliLaw and X.shape[1] == 1:
             p = self.root.law(theta, X.transpose(0, 1)).mean[0].nan_to_num(0.5)
             return torch.stack([1 - p, p], -1)
-        table = log_likelihood(*sound_law(self.root, theta, X), self.records, self.batch.counts)
-        return (table + log_weight(self.log_volume)[..., None]).softmax(1).permute(2, 0, 1)
+        law = sound_law(self.root, theta, X)
+        table = log_likelihood(*law, self.records, self.batch.counts, rough=True)
+        table = table.add_(log_weight(self.log_volume)[..., None].to(table))
+        return table.softmax(1).permute(2, 0, 1)
 
     def lens(self, weights: Tensor) -> Lens:
         nodes, read = self.root.shared(1024, 0), in_one_group(self.probabilities)
-        before = nodes.weights @ read({k: v[None] for k, v in nodes.theta.items()})[0]
+        before = nodes.weights @ read({k: v[None] for k, v in nodes.theta.items()})[0].to(weights)
         each = weights.repeat_interleave(self.records.shape[1])
         lens = label_lens(read, before, each, ACCURACY, detail=1)
         return (

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from botorch_bfap.base.numerics import all_finite, mixed_product
 from botorch_bfap.base.scope import Scope
 from botorch_bfap.beliefs.root import NEGLIGIBLE, Root
 from botorch_bfap.priors.chart import Theta
@@ -27,7 +28,7 @@ class Belief:
 
     def mean(self, fn: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         """The `P x F` mean of the values, or of `fn(values)`."""
-        each = [(w @ (fn(v) if fn else v)).flatten(0, 1) for w, v in self.parts]
+        each = [mixed_product(w, fn(v) if fn else v).flatten(0, 1) for w, v in self.parts]
         return sum(each[1:], each[0])
 
 
@@ -46,6 +47,8 @@ class Lens:
     detail: int = 2
     #: Whether the score is cheap enough to take after each outcome of each candidate.
     is_cheap: bool = True
+    #: Whether the score reads only means, which it can take in float32.
+    rough: bool = False
     #: How many times the shared nodes the root's own score can afford.
     finer: int = 8
     #: Whether to report the expected score itself, and not its rise over the root's.
@@ -140,5 +143,5 @@ def checked(name: str, read: Read, root: Root) -> tuple[Read, Tensor]:
             "Define it everywhere, with torch.where or clamp."
         )
     typical = values[(reference.weights * sound).argmax()]
-    repair = lambda v: v if v.sum().isfinite() else v.where(v.isfinite(), typical)
+    repair = lambda v: v if all_finite(v) else v.where(v.isfinite(), typical)
     return lambda theta: repair(read(theta)), repair(values)
