@@ -69,10 +69,10 @@ class Nodes:
 
     @cached_property
     def terms(self) -> Tensor:
-        """Rows of 1, the log of nodes per volume, and `quadratic_terms`."""
-        frequency = self.log_proposal[:, None] + math.log(len(self))
+        """Rows of the root's log density, the log of nodes per volume, and `quadratic_terms`."""
         with torch.inference_mode(False):
-            return torch.cat([torch.ones_like(frequency), frequency, quadratic_terms(self.z)], 1).T
+            logs = [self.log_density.clamp_min(-1e3), self.log_proposal + math.log(len(self))]
+            return torch.cat([torch.stack(logs), quadratic_terms(self.z).T])
 
 
 class Root:

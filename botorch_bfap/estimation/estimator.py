@@ -1,7 +1,9 @@
 """One entry point for the gain of any batches, with any rows pending."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Protocol
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +17,8 @@ from botorch_bfap.partition.batch import Batch
 from botorch_bfap.partition.plan import Plan
 from botorch_bfap.partition.step import can_step
 from botorch_bfap.targets.target import Difference, Lens, Target
+
+T = TypeVar("T")
 
 
 class Engine(Protocol):
@@ -54,19 +58,22 @@ class Estimator:
         rough = (lens is None or lens.rough) and not root.is_finite
         plan = Plan(budget, seed, root.dim, lens.detail if lens else 1, rough=rough)
         self.whole = Whole(root, Scorer(root, lens, plan), plan, audit=False)
-        self._pools: dict[tuple[bool, bool], tuple[Batch | None, Pool]] = {}
+        self._latest: dict[tuple[str, bool, bool], tuple[float | None, Batch | None, Any]] = {}
 
     def rebuilt(self, budget: int, seed: int) -> "Estimator":
         return Estimator(self.root, self.lens, budget, seed)
 
-    def _pool(self, pending: Batch | None, batch: Batch, audit: bool) -> Pool:
+    def _kept(self, name: str, whole: Whole, pending: Batch | None, build: Callable[..., T]) -> T:
+        """`build(whole, pending)`, remembered while the pending rows stay the same."""
         # What is built in inference mode cannot serve gradients.
-        key = audit, torch.is_inference_mode_enabled()
-        if key not in self._pools or not Batch.same(self._pools[key][0], pending):
+        key = name, whole.audit, torch.is_inference_mode_enabled()
+        tolerance, rows, found = self._latest.get(key, (None, None, None))
+        if found is None or tolerance != whole.tolerance or not Batch.same(rows, pending):
             with torch.no_grad():
-                own, whole = pending and pending.clone(), replace(self.whole, audit=audit)
-                self._pools[key] = own, Pool.of(whole, own, batch.X)
-        return self._pools[key][1]
+                rows = pending and pending.clone()
+                found = build(whole, rows)
+            self._latest[key] = whole.tolerance, rows, found
+        return found
 
     def tally(
         self,
@@ -86,34 +93,40 @@ class Estimator:
         return Tally(value.clone())
 
     def _tally(self, whole: Whole, batch: Batch, pending: Batch | None, incremental: bool) -> Tally:
-        steps = (not self.lens or self.lens.is_cheap) and can_step(self.root, batch)
-        if not steps and not pending:
-            return whole(batch)
-        step = trust = base = None
-        is_single = batch.counts[:, 0] == 1
-        singles = int(is_single.count_nonzero()) * steps
-        if singles:
-            pool, is_all = self._pool(pending, batch, whole.audit), singles == len(batch)
-            step, trust = pool(batch.X[:, 0] if is_all else batch.X[is_single, 0])
-            base = None if incremental else pool.base
-            if trust is None and is_all and not whole.audit:
-                return Tally(step.value + base.value) if base else step
+        is_cheap = not self.lens or self.lens.is_cheap
+        if not (is_cheap and can_step(self.root, batch, has_pending=pending is not None)):
+            return self._together(whole, batch, pending, incremental)
+        (single,) = (batch.counts[:, 0] == 1).nonzero(as_tuple=True)
+        if not len(single):
+            return self._together(whole, batch, pending, incremental)
+        untuned = whole if whole.tolerance is None else replace(whole, tolerance=None)
+        pool = self._kept("pool", untuned, pending, partial(Pool.of, like=batch.X))
+        is_all, base = len(single) == len(batch), None if incremental else pool.base
+        step, trust = pool(batch.X[:, 0] if is_all else batch.X[single, 0])
+        if trust is None and is_all and not whole.audit:
+            return Tally(step.value + base.value) if base else step
         rest = torch.ones_like(batch.counts[:, 0])
-        terms: list[Term] = []
-        if step:
-            (single,) = is_single.nonzero(as_tuple=True)
-            trust = rest[single] if trust is None else trust
-            terms.append((single, trust, step))
-            rest = rest.index_put((single,), 1 - trust)
-            if base:
-                terms.append((single, trust, base.repeated(len(single))))
+        trust = rest[single] if trust is None else trust
+        terms: list[Term] = [(single, trust, step)]
+        if base:
+            terms.append((single, trust, base.repeated(len(single))))
+        rest = rest.index_put((single,), 1 - trust)
         (others,) = rest.nonzero(as_tuple=True)
         if len(others):
-            own = batch if len(others) == len(batch) else batch[others]
-            terms.append((others, rest[others], whole(own.after(pending) if pending else own)))
-            if pending and incremental:
-                terms.append((others, -rest[others], whole(pending).repeated(len(others))))
+            tally = self._together(whole, batch[others], pending, incremental)
+            terms.append((others, rest[others], tally))
         return combine(len(batch), terms)
+
+    def _together(
+        self, whole: Whole, batch: Batch, pending: Batch | None, incremental: bool
+    ) -> Tally:
+        """Score each batch with the pending rows as one."""
+        if pending is None:
+            return whole(batch)
+        joint = whole(batch.after(pending))
+        if not incremental:
+            return joint
+        return added((1.0, joint), (-1.0, self._kept("gain", whole, pending, Whole.__call__)))
 
 
 class _Differenced:

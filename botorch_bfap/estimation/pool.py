@@ -22,6 +22,7 @@ from botorch_bfap.partition.step import (
     Step,
     candidate_law,
     grid_size,
+    is_drawn,
     normal_information,
 )
 from botorch_bfap.targets.target import Belief
@@ -44,7 +45,9 @@ class Pool:
         root, plan, lens = whole.root, whole.plan, whole.scorer.lens
         traits = root.likelihood.traits(like)
         is_binary = type(traits) is BernoulliLaw
-        packing = plan.packing(is_binary=is_binary, has_target=lens is not None)
+        packing = plan.packing(
+            is_binary=is_binary, is_drawn=is_drawn(traits), has_target=lens is not None
+        )
         nodes = root.levelled if is_binary and not lens else root.shared
         if pending is None:
             shared = nodes(packing.root_nodes, plan.seed)
@@ -162,8 +165,12 @@ class Pool:
         error = negentropy / (2 * gain.abs() + 1e-30)
         return torch.stack([gain, error, 1 - ramp(negentropy, limit, 1.5 * limit)])
 
+    def _step(self, law: Law) -> Step:
+        plan = self.whole.plan
+        return Step.of(law, self.beliefs, plan.strictness**-0.5, plan.seed)
+
     def _by_levels(self, law: Law) -> Tensor:
-        step = Step.of(law, self.beliefs, self.whole.plan.strictness**-0.5)
+        step = self._step(law)
         mass = step.average(step.probability)
         if self._values is None:
             gains = step.information(mass)
@@ -192,9 +199,7 @@ class Pool:
     def _partition(self, X: Tensor) -> Partition:
         """Each region of the pending outcomes, cut at the levels of one candidate's outcome."""
         root, beliefs = self.whole.root, self.beliefs
-        step = Step.of(
-            candidate_law(root, beliefs, X)[0], beliefs, self.whole.plan.strictness**-0.5
-        )
+        step = self._step(candidate_law(root, beliefs, X)[0])
         mass = step.average(step.probability)
         if self._values is None:
             gain = step.average(step.probability * step.log_probability) / mass - mass.log()

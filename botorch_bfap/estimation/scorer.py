@@ -1,12 +1,12 @@
 """Score posteriors under a target, against the root."""
 
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
 
-from botorch_bfap.base.numerics import mixed_product, squared_length
+from botorch_bfap.base.numerics import squared_length
 from botorch_bfap.beliefs.root import FOLDS, Nodes, Root
 from botorch_bfap.partition.plan import Plan
 from botorch_bfap.partition.posteriors import Posteriors
@@ -24,6 +24,11 @@ class _Before:
     controls: Tensor  # N x c
     baseline: Tensor  # the score, then the mean of each control
     folds: Tensor  # the score on each fold
+
+    @cached_property
+    def rough(self) -> "_Before":
+        """The same, for weights in float32."""
+        return replace(self, values=self.values.float(), controls=self.controls.float())
 
 
 class Scorer:
@@ -108,19 +113,21 @@ class Scorer:
         parts = [] if posteriors.shared is None else [(posteriors.shared[None], shared[None])]
         if posteriors.local is not None and local is not None:
             parts.append((posteriors.local[:, None], local))
-        return self.lens.score(Belief(parts))
+        return self.lens.score(Belief(parts, self.root.like.dtype))
 
     def __call__(
         self, posteriors: Posteriors, shared: Nodes, *, audit: bool, controls: bool = True
     ) -> Tensor:
         before, nodes = self.before(shared), posteriors.nodes
+        if posteriors.shared is not None and posteriors.shared.dtype != before.values.dtype:
+            before = before.rough
         local = self.lens.read(nodes.theta) if self.lens and nodes else None
         score = self._score(posteriors, before.values, local)
         baseline, columns = before.baseline, score[:, None]
         if controls:
             means = []
             if posteriors.shared is not None:
-                means.append(mixed_product(posteriors.shared, before.controls))
+                means.append((posteriors.shared @ before.controls).to(score))
             if posteriors.local is not None and nodes:
                 weights = posteriors.local[:, None]
                 means.append(self._control_means(weights, nodes.z, nodes.log_density, local))

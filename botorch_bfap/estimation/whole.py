@@ -68,7 +68,7 @@ class Whole:
     def __call__(self, batch: Batch) -> Tally:
         traits, lens = self.root.likelihood.traits(batch.X), self.scorer.lens
         batch = batch.checked(traits.aggregates)
-        most = self.plan.budget // (2 if lens is None or lens.is_cheap else 8)
+        most = self.plan.budget // (2 if lens is None or lens.is_cheap or lens.rough else 8)
         outcomes = count_outcomes(self.root, batch, self.alone, most)
         shares, hope = _Shares(batch.counts[:, 0]), self._hope(batch)
         if outcomes is not None and (is_few := outcomes <= most).any():
@@ -78,10 +78,10 @@ class Whole:
             for index in _blocks(hope, whole._cost(batch)):
                 own = batch if len(index) == len(batch) else batch[index]
                 splitting = whole.coarse(own, shares.account(index))
-                coarseness = whole.coarseness(splitting)
-                if own is batch and not shares.terms and coarseness.maximum(2 - hope).max() <= 1:
+                strain = whole._strain(splitting)
+                if own is batch and not shares.terms and strain.maximum(2 - hope).max() <= 1:
                     return whole.refined(splitting)
-                further = whole._settle(splitting, index, coarseness, hope[index], shares)
+                further = whole._settle(splitting, index, strain, hope[index], shares)
                 hope = hope.index_put((index,), further)
         for index in _blocks(shares.rest, self._cost(batch)):
             tally = self.refined(self.coarse(batch[index], shares.account(index)))
@@ -93,7 +93,7 @@ class Whole:
         spent = batch.counts.new_zeros(1)
         if self.plain and self._hope(batch):
             splitting = self.plain[-1].coarse(batch, Account(spent))
-            if self.plain[-1].coarseness(splitting) <= 1:
+            if self.plain[-1]._strain(splitting) <= 1:
                 return self.plain[-1], splitting
             spent = splitting.work
         return self, self.coarse(batch, Account(spent))
@@ -122,20 +122,17 @@ class Whole:
         audit = audit_listing(self.scorer, batch, listing, scores, value) if self.audit else None
         return Tally(value, audit), trust
 
-    def coarseness(self, splitting: Splitting) -> Tensor:
-        """How coarse the shared nodes are for each batch, over the most that is acceptable."""
-        regions = splitting.regions
-        total = torch.linalg.vecdot(
-            regions.weight, regions.coarseness.add(regions.missed, alpha=0.5)
-        )
-        return total / (regions.weight.sum(-1) * self.plan.coarsest)
+    def _strain(self, splitting: Splitting) -> Tensor:
+        """How coarse shared nodes alone are for each batch, over the most that is acceptable."""
+        # Splitting cannot mend them, so they must suit a tolerance from the start.
+        return splitting.regions.shortfall / min(self.plan.coarsest, (self.tolerance or 1.0) / 2)
 
     def _settle(
-        self, splitting: Splitting, index: Tensor, coarseness: Tensor, hope: Tensor, shares: _Shares
+        self, splitting: Splitting, index: Tensor, strain: Tensor, hope: Tensor, shares: _Shares
     ) -> Tensor:
         """Take the share that shared nodes resolve. Return the hope that more of them would."""
-        coarseness = coarseness.nan_to_num(1e3)
-        trust = hope * (1 - ramp(coarseness, 1.0, 1.2))
+        strain = strain.nan_to_num(1e3)
+        trust = hope * (1 - ramp(strain, 1.0, 1.2))
         # A dropped partition is paid for. One that is kept in part halves what is left to spend.
         shares.spent[index] += splitting.work / shares.portion[index] * (trust == 0)
         shares.portion[index] /= 1 + ((trust > 0) & (trust < 1))
@@ -143,16 +140,17 @@ class Whole:
         if len(kept):
             narrowed = splitting.narrowed(kept, shares.account(index[kept]))
             shares.add(index[kept], trust[kept], self.refined(narrowed))
-        return (1 - ramp(coarseness, 4.5, 5.5)) * (trust < 1)
+        # Four times the nodes can bear about five times the strain.
+        return (1 - ramp(strain, 4.5, 5.5)) * (trust < 1)
 
     def _cost(self, batch: Batch) -> int:
-        """Tables are passed over few times, so large blocks that spread the overhead win."""
+        """A quarter of a batch's largest table: large blocks spread the cost of small steps."""
         plan, rows = self.plan, batch.X.shape[1]
         shared = len(self.root.shared(plan.shared, plan.seed))
         if plan.breadth:
             return (plan.coarse + rows) * shared // 4
-        local = plan.local * (plan.dim + 4 * self.scorer.width)
-        return plan.coarse * (2 * shared + local + (plan.dim + 2) * rows) // 4
+        local = plan.local * (plan.dim + self.scorer.width)
+        return plan.coarse * max(shared, local, 2 * plan.dim * rows) // 4
 
     def coarse(self, batch: Batch, account: Account) -> Splitting:
         score = partial(self.scorer, audit=self.audit)

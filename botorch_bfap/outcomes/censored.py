@@ -66,13 +66,14 @@ class Censored(Distribution):
         )
         for limit, side in ((self.lower, -1), (self.upper, 1)):
             if limit is not None:
-                limit = value.new_zeros(()) + limit
+                # A limit made from `value` would have `vmap` repeat the tail for every outcome.
+                limit = torch.as_tensor(limit, dtype=value.dtype, device=value.device)
                 finite = limit.nan_to_num(posinf=1.0, neginf=1.0)
                 # Data and limit may have been rounded to float32 on different routes.
                 beyond, slack = side * (value - limit), 2e-7 * finite.abs()
                 tail = _log_tail(self.distribution, finite, side)
-                result = torch.where(beyond >= -slack, tail, result)
-                result = torch.where(beyond > slack, -torch.inf, result)
+                barred = torch.zeros_like(beyond).masked_fill(beyond > slack, -torch.inf)
+                result = torch.where(beyond >= -slack, tail, result) + barred
         return result
 
     def _clip(self, value: Tensor) -> Tensor:

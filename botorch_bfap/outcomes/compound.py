@@ -173,6 +173,10 @@ class MethodLaw(Law):
         y = self._shaped(self.to_columns(y))
         return self._per_row(lambda law, own: law.log_prob(own), y, *self.event)
 
+    def log_probs(self, y: Tensor) -> Tensor:
+        """`B x N x J x k` log densities of `B x J x k` single outcomes."""
+        return self._each(lambda law, own: torch.func.vmap(law.log_prob)(own), y)
+
     def record(self, y: Tensor, counts: Tensor) -> Tensor:
         return self.to_columns(y)
 

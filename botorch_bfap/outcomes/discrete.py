@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from botorch_bfap.base.noise import normal_scores
-from botorch_bfap.base.numerics import arange, safe_log
+from botorch_bfap.base.numerics import arange, block_size, safe_log
 from botorch_bfap.outcomes.law import ExponentialLaw, Law, by_outcome, on_host
 
 # Above this variance, a Cornish-Fisher quantile is off by under 1e-3 standard deviations.
@@ -61,10 +61,11 @@ def log_choose(n: Tensor, y: Tensor) -> Tensor:
     return torch.lgamma(n + 1) - torch.lgamma(y + 1) - torch.lgamma(n - y + 1)
 
 
-def _log_sigmoid_sum(logit: Tensor, sign: Tensor | float) -> Tensor:
-    """The sum of log sigmoid(sign x logit) over dimension 1, with one logarithm for 256 rows."""
-    chances = (logit * sign).sigmoid_()
-    products = torch.stack([rows.prod(1) for rows in chances.split(256, 1)])
+def _log_sigmoid_sum(logit: Tensor, sign: Tensor) -> Tensor:
+    """The sum of log sigmoid(sign x logit) over dimension 1, with one logarithm for many rows."""
+    size = min(128, max(16, block_size(logit, 2 * logit[:, 0].numel())))
+    parts = zip(logit.split(size, 1), sign.split(size, 1))
+    products = torch.stack([(rows * signs).sigmoid_().prod(1) for rows, signs in parts])
     if products.min().item() > torch.finfo(logit.dtype).tiny ** 0.9:
         return products.log_().sum(0)
     return -softplus(-sign * logit, threshold=40).sum(1)
@@ -101,7 +102,7 @@ class BernoulliLaw(ExponentialLaw):
 
     def total_normaliser(self, counts: Tensor) -> Tensor:
         if self._single_trials(counts):
-            return -_log_sigmoid_sum(self.parameters[0].mT, -1.0)
+            return -_log_sigmoid_sum(self.parameters[0].mT, -counts[..., None])
         return super().total_normaliser(counts)
 
     def paired(self, records: Tensor, counts: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The beliefs that the pending outcomes may lead to, packed small enough to score a pool."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -71,24 +72,24 @@ class Beliefs:
             return Beliefs.on(root, shared, plain, mass, records)
         summary = gather(stages, lambda part: _summary(part, shared))
         negentropy, mean, covariance = summary.split([1, root.dim, root.dim**2], -1)
-        distance, standard = float(mass.abs() @ negentropy[:, 0]) / plan.strictness, None
+        distance = float(mass.abs() @ negentropy[:, 0]) / plan.strictness
+
+        def beliefs(z: Tensor, weights: Tensor, **shape: Any) -> "Beliefs":
+            return Beliefs(root.theta(z), weights[:, None], mass[:, None], records, **shape)
+
         if not distance < packing.slack:
             z = _resampled(stages, shared, max(64, 4 * size), plan.seed)
-            weights = torch.full_like(z[:, None, :, 0], 1 / z.shape[1])
-            return Beliefs(root.theta(z), weights, mass[:, None], records, run=RUN)
+            return beliefs(z, torch.full_like(z[..., 0], 1 / z.shape[1]), run=RUN)
         factor = cholesky(covariance.unflatten(1, (root.dim, -1)))
-        if distance >= packing.shapeless:
-            z = _resampled(stages, shared, 6 * size, plan.seed)
-            e, weights = _thinned((z - mean[:, None]) @ invert_lower(factor).mT, size)
-            run = RUN
-            # A node may be drawn twice, and a little noise keeps the set from lying in a plane.
-            e = _whitened(e + 0.05 * _standard_nodes(count, size, plan, mass)[0], weights)
-        else:
-            e, weights = _standard_nodes(count, size, plan, mass)
-            e, run = _whitened(e, weights), 1
-            standard = e
-        theta = root.theta(mean[:, None] + e @ factor.mT)
-        return Beliefs(theta, weights[:, None], mass[:, None], records, run=run, standard=standard)
+        e, weights = _standard_nodes(count, size, plan, mass)
+        if distance < packing.shapeless:
+            e = _whitened(e, weights)
+            return beliefs(mean[:, None] + e @ factor.mT, weights, standard=e)
+        z = _resampled(stages, shared, 6 * size, plan.seed)
+        drawn, weights = _thinned((z - mean[:, None]) @ invert_lower(factor).mT, size)
+        # A node may be drawn twice, and a little noise keeps the set from lying in a plane.
+        e = _whitened(drawn + 0.05 * e, weights)
+        return beliefs(mean[:, None] + e @ factor.mT, weights, run=RUN)
 
     def replicates(self) -> list["Beliefs"]:
         """Smaller, independent versions, whose spread gives an error."""

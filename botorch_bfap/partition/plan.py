@@ -97,16 +97,17 @@ class Plan:
         """Regions under which each candidate of a pool is scored."""
         return min(self.coarse, self._scaled(64, 0.6))
 
-    def packing(self, *, is_binary: bool, has_target: bool) -> Packing:
-        """A binary outcome tells little, so it needs few regions and nodes."""
+    def packing(self, *, is_binary: bool, is_drawn: bool, has_target: bool) -> Packing:
+        """A binary outcome tells little, and drawn levels are many: both need fewer regions."""
         nodes, more = 4 * max(3, math.ceil((self.dim + 1) / 2)), self._scaled(1, 0.4)
-        slack = 0.1 if is_binary else 0.03
+        slack, fewer = 0.1 if is_binary else 0.03, max(1, self.pool_regions // 2)
+        regions = fewer if is_drawn else self.pool_regions
         if has_target:
             size = 4 * self.detail * nodes * more
-            return Packing(8, self.shared_alone, self.shared_alone, self.pool_regions, size, slack)
-        listed, root = self.pool_regions // 4, self.shared_alone // 2
+            return Packing(8, self.shared_alone, self.shared_alone, regions, size, slack)
+        listed, shared = self.pool_regions // 4, self.shared_alone // 2
         if not is_binary:
-            return Packing(listed, root, root, self.pool_regions, 2 * nodes * more, slack)
+            return Packing(listed, shared, shared, regions, 2 * nodes * more, slack)
         size = 4 * max(2, math.ceil(0.4 * self.dim)) * more
-        root = root // (2 if self.dim <= 6 else 1)
-        return Packing(listed, root, root // 2, max(1, self.pool_regions // 2), size, slack, 0.0)
+        shared = shared // 2 if self.dim <= 6 else shared
+        return Packing(listed, shared, shared // 2, fewer, size, slack, shapeless=0.0)

@@ -41,10 +41,12 @@ class Component:
     def rarity(self, shared: Nodes, dtype: torch.dtype) -> Tensor:
         """At each shared node, the log of shared over local nodes per volume: `P x N`."""
         distance = self.gaussians.distance_terms() / self.width**2
-        terms = torch.cat([-self.peak, torch.ones_like(self.peak), distance], -1)
+        terms = torch.cat(
+            [torch.ones_like(self.peak), distance[:, :1] - self.peak, distance[:, 1:]], -1
+        )
         # The terms of a narrow Gaussian cancel, and so need full precision.
         exact = terms.dtype if distance.abs().max() > 1e3 else dtype
-        return (terms.to(exact) @ shared.terms.to(exact)).to(dtype)
+        return (terms.to(exact) @ shared.terms[1:].to(exact)).to(dtype)
 
 
 @dataclass(frozen=True)

@@ -123,23 +123,21 @@ class Posteriors:
 
     def moments(self, shared: Nodes) -> tuple[Tensor, Tensor, Tensor]:
         """The mean, the covariance, and the mean of the root's log density."""
-        mean, covariance, level = (self.log_evidence.new_zeros(()),) * 3
+        places, own = pair_places(shared.z.shape[1] + 1, shared.z.device), self.local
+        terms = shared.z.new_zeros(len(self.log_evidence), len(shared.terms))
         if self.shared is not None:
-            level = mixed_product(self.shared, shared.log_density.clamp_min(-DEEP))
-            places = pair_places(shared.z.shape[1] + 1, level.device)
-            square = mixed_product(self.shared, shared.terms[2:].T)[:, places]
-            mass, mean, square = square[:, :1, :1], square[:, 0, 1:], square[:, 1:, 1:]
-            first = mean[:, None]
-        if self.local is not None and self.nodes is not None:
-            level = level + torch.linalg.vecdot(self.local, self.nodes.log_density.clamp_min(-DEEP))
-            mean = mean + (self.local[:, None] @ self.nodes.z)[:, 0]
-            centred = self.nodes.z - mean[:, None]
-            covariance = (centred * self.local[..., None]).mT @ centred
-        if self.shared is not None:
-            # Only this part can cancel, and it is next to nothing where a posterior is narrow.
-            cross = (first - mass * mean[:, None] / 2) * mean[..., None]
-            covariance = covariance + square - cross - cross.mT
-        return mean, covariance, level
+            terms = mixed_product(self.shared, shared.terms.T)
+        level, square = terms[:, 0], terms[:, 2:][:, places]
+        mass, first, square = square[:, :1, :1], square[:, :1, 1:], square[:, 1:, 1:]
+        mean = first
+        if own is not None and self.nodes is not None:
+            level = level + torch.linalg.vecdot(own, self.nodes.log_density.clamp_min(-DEEP))
+            mean = mean + own[:, None] @ self.nodes.z
+            centred = self.nodes.z - mean
+            square = square + (centred * own[..., None]).mT @ centred
+        # Only the shared nodes' part can cancel, and it is slight where a posterior is narrow.
+        cross = (first - mass * mean / 2) * mean.mT
+        return mean[:, 0], square - cross - cross.mT, level
 
     def draws(self, shared: Nodes, levels: Tensor) -> Tensor:
         """The `P x m x d` nodes at which the running sum of weights passes `P x m` levels."""
@@ -174,10 +172,10 @@ def reweight(table: Tensor, weights: Tensor) -> Posteriors:
     table = table.flatten(0, 1)
     top = table.detach().amax(-1, keepdim=True)
     bits = as_bits(table - top)
-    shared, weights_ = bits.exp2(), weights.to(table.dtype)
-    shared = shared * weights_ if table.requires_grad else shared.mul_(weights_)
+    times = torch.mul if table.requires_grad else Tensor.mul_
+    shared = times(bits.exp2(), weights.to(table.dtype))
     total = shared.sum(-1, keepdim=True)
-    shared = shared / total if table.requires_grad else shared.mul_(total.reciprocal())
+    shared = times(shared, total.reciprocal())
     top = top[:, 0].to(weights)
     return Posteriors(top + total[:, 0].to(top).log(), shared, top, bits)
 

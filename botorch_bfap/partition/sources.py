@@ -1,4 +1,4 @@
-"""The numbers behind each region's outcome.
+"""Simulate the outcome that stands for each region.
 
 An outcome is a function of uniform numbers: the first few draw a parameter, the source, and the
 rest are the rows' noise. Cuts in those numbers therefore cut the outcome space, for any family,
@@ -6,6 +6,7 @@ and they do not move with X. The space is cut into a few slabs, and each slab in
 that hold one Sobol point apiece. Points are numbered by taking the slabs in turn.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +14,11 @@ from torch import Tensor
 
 from botorch_bfap.base.noise import Stream, uniforms
 from botorch_bfap.beliefs.root import Nodes, Root
+from botorch_bfap.outcomes.law import Law
+from botorch_bfap.partition.batch import Batch
 
+#: So many points from 0 up, or `B x R` points with a mask of those that are not padding.
+Points = int | tuple[Tensor, Tensor]
 #: The noise of the first regions is kept, for batches that need no more columns than this.
 KEPT_COLUMNS = 512
 
@@ -53,3 +58,45 @@ class Sources:
             return at(columns)
         kept = root.cached(("first sources", count, slabs, width, seed), lambda: at(width))
         return Sources(kept.nodes, kept.noise[:, :columns])
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """An outcome for each of `B x R` regions."""
+
+    point: Tensor  # B x R
+    weight: Tensor  # B x R, zero in padding
+    count: Tensor | int  # B, the regions that are not padding
+    records: Tensor  # B x R x k x ...
+    sources: Nodes
+    #: Takes `B x S x ...` values at the sources to `B x R x ...` values at the regions.
+    by_region: Callable[[Tensor], Tensor]
+    #: At the shared nodes and then the sources, which share one call of the likelihood.
+    law: Law
+    invalid: Tensor | None
+
+    @staticmethod
+    def of(
+        root: Root, batch: Batch, shared: Nodes, points: Points, slabs: int, seed: int
+    ) -> "Simulation":
+        (size, rows), device = batch.counts.shape, batch.X.device
+        columns = rows * root.likelihood.traits(batch.X).noise_width
+        count: Tensor | int
+        if isinstance(points, int):
+            sources = Sources.first(root, points, slabs, columns, seed)
+            by_region = lambda values: values
+            point, count = torch.arange(points, device=device).expand(size, -1), points
+            weight = sources.nodes.weights.expand(size, -1)
+        else:
+            (point, wanted), batches = points, torch.arange(size, device=device)[:, None]
+            distinct, inverse = point.unique(return_inverse=True)
+            sources = Sources.at(root, distinct, slabs, columns, seed)
+            by_region = lambda values: values[batches, inverse]
+            weight, count = sources.nodes.weights[inverse] * wanted, wanted.sum(-1)
+        law, invalid = batch.law(root, shared, sources.nodes)
+        if invalid is not None:
+            weight = weight * ~by_region(invalid[:, len(shared) :])
+        noise = sources.noise.reshape(1, len(sources.nodes), rows, -1)
+        records = by_region(law.at(slice(len(shared), None)).simulate(noise, batch.counts))
+        records = records if law.smooth else records.detach()
+        return Simulation(point, weight, count, records, sources.nodes, by_region, law, invalid)

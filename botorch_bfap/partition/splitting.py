@@ -13,7 +13,8 @@ from botorch_bfap.partition.average import Average
 from botorch_bfap.partition.batch import Batch
 from botorch_bfap.partition.ledger import Stage
 from botorch_bfap.partition.plan import Plan
-from botorch_bfap.partition.regions import Points, Regions, Score, Surveyor
+from botorch_bfap.partition.regions import Regions, Score, Surveyor
+from botorch_bfap.partition.sources import Points
 
 SLABS = 8
 

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from botorch_bfap.base.noise import Stream, uniforms
 from botorch_bfap.base.numerics import LOG_ZERO, arange, compact, ramp, safe_log
 from botorch_bfap.beliefs.root import Root
+from botorch_bfap.outcomes.compound import MethodLaw
 from botorch_bfap.outcomes.continuous import NormalLaw
 from botorch_bfap.outcomes.law import Law
 from botorch_bfap.partition.batch import Batch
@@ -24,6 +26,8 @@ def candidate_law(root: Root, beliefs: Beliefs, X: Tensor) -> tuple[Law, Tensor]
     """The law of `C x d` rows, as `G x n x C`, and which rows are valid at every node."""
     flat = {name: value.flatten(0, 1)[None] for name, value in beliefs.theta.items()}
     law = root.law(flat, X[None])
+    if isinstance(law, MethodLaw):
+        return law.regrouped(len(beliefs.weights)), X.new_ones(len(X))
     ones = X.new_ones(law.parameters[0].shape[1])
     valid = sum(ones @ compact(p.detach()[0], -1) for p in law.parameters).isfinite().expand(len(X))  # type: ignore[union-attr]
     if not valid.all():
@@ -31,13 +35,30 @@ def candidate_law(root: Root, beliefs: Beliefs, X: Tensor) -> tuple[Law, Tensor]
     return law.regrouped(len(beliefs.weights)), valid
 
 
-def can_step(root: Root, batch: Batch) -> bool:
-    """Whether these are single rows whose outcome has levels or a grid."""
-    return batch.X.shape[1] == 1 and root.likelihood.traits(batch.X).has_steps
+def is_drawn(traits: Law) -> bool:
+    """Whether a step must draw its levels, as for a censored outcome or a user's own family."""
+    return isinstance(traits, MethodLaw) and traits.inverts
+
+
+def can_step(root: Root, batch: Batch, *, has_pending: bool = False) -> bool:
+    """Whether these are single rows whose outcome has levels, a grid or cheap draws.
+
+    Draws are only accurate enough where many regions average over them.
+    """
+    traits = root.likelihood.traits(batch.X)
+    draws = has_pending and is_drawn(traits) and not root.is_finite
+    return batch.X.shape[1] == 1 and (traits.has_steps or draws)
+
+
+def _stride(beliefs: Beliefs) -> int:
+    """Which nodes draw levels: all of a few, whose moments are exact, or two dozen of many."""
+    return max(1, beliefs.weights.shape[-1] // 24)
 
 
 def grid_size(law: Law, beliefs: Beliefs, fineness: float = 1.0) -> int:
     """A group that serves one narrow region needs fewer points than one that serves the root."""
+    if is_drawn(law):
+        return 2 * beliefs.weights.shape[-1] // _stride(beliefs)
     return round((12 if len(beliefs.weights) > 1 else 40) * (0.6 + law.tail) * fineness)
 
 
@@ -49,9 +70,12 @@ class Step:
     outcomes: Tensor  # J x G x 1 x C
     log_probability: Tensor  # J x G x n x C
     probability: Tensor  # J x G x n x C
+    is_drawn: bool = False
 
     @staticmethod
-    def of(law: Law, beliefs: Beliefs, fineness: float) -> "Step":
+    def of(law: Law, beliefs: Beliefs, fineness: float, seed: int = 0) -> "Step":
+        if isinstance(law, MethodLaw):
+            return Step._drawn(law, beliefs, seed)
         groups, _, rows = law.parameters[0].shape
         like = law.parameters[0]
         if (reach := law.reach()) is not None:
@@ -83,6 +107,28 @@ class Step:
         probability = as_bits(log_probability.clone()).exp2_()
         return Step(beliefs, y.expand(-1, groups, 1, rows), log_probability, probability)
 
+    @staticmethod
+    def _drawn(law: MethodLaw, beliefs: Beliefs, seed: int) -> "Step":
+        """Importance sampling of the outcome, from nodes that each draw at opposite quantiles."""
+        chosen = slice(None, None, _stride(beliefs))
+        say = beliefs.weights[:, 0, chosen] / beliefs.weights[:, :, chosen].sum(-1)
+        (groups, size), rows = say.shape, law.X.shape[1]
+        u = uniforms(groups, size + 1, seed + 1, Stream.POOL, say)
+        u = ((u[:, 1:].argsort(-1) + u[:, :1]) / (2 * size))[..., None, None]
+        draw = lambda u: law.at(chosen).simulate(u.expand(-1, -1, rows, 1), u)[..., 0]
+        y = torch.cat([draw(u), draw(1 - u)], 1)
+        y = y if law.smooth else y.detach()
+        table = law.log_probs(y).permute(2, 0, 1, 3)
+        table = (table - table.detach().amax(2, keepdim=True)).clamp_min(-1e4)
+        likelihood = as_bits(table.clone()).exp2_()
+        density = say[:, None] @ likelihood[:, :, chosen]
+        # A level that cannot move with X keeps its volume, so that its mass carries the gradient.
+        volume = say.T.repeat(2, 1)[..., None, None] / (
+            2 * (density if law.smooth else density.detach())
+        )
+        outcomes = y.transpose(0, 1)[:, :, None]
+        return Step(beliefs, outcomes, table + volume.log(), likelihood * volume, is_drawn=True)
+
     def average(self, table: Tensor, power: int = 1) -> Tensor:
         """Weigh a `... x G x n x C` table by each region's belief: `... x G x S x C`."""
         return self.beliefs.weights.to(table) ** power @ table
@@ -99,15 +145,17 @@ class Step:
         """
         regions = self.beliefs.mass.abs().to(mass).flatten()
         missed = regions @ (mass.sum(0) - 1).abs().flatten(0, 1)
-        # Node by node, a grid that is too coarse cannot look right by luck.
-        aliased = self.average((self.probability.sum(0) - 1).abs()).flatten(0, 1)
-        trust = 1 - ramp(regions @ aliased, 0.012, 0.024)
+        trust = torch.ones_like(missed)
+        if not self.is_drawn:
+            # Node by node, a grid that is too coarse cannot look right by luck.
+            aliased = self.average((self.probability.sum(0) - 1).abs()).flatten(0, 1)
+            trust = 1 - ramp(regions @ aliased, 0.012, 0.024)
         if not self.beliefs.is_exact:
             after = (self.average(self.probability.square(), 2) / mass.clamp_min(1e-15)).sum(0)
             loss = after - self.beliefs.weights.square().sum(-1, keepdim=True).to(mass)
             limit = 0.04 if len(self.beliefs.weights) > 1 else 0.015
             trust = trust * (1 - ramp(regions @ loss.flatten(0, 1), limit, 1.5 * limit))
-        return missed, trust
+        return missed * (not self.is_drawn), trust
 
 
 def normal_information(law: NormalLaw, beliefs: Beliefs) -> tuple[Tensor, Tensor]:

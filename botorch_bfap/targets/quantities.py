@@ -102,6 +102,7 @@ class Decision(Target):
             controls,
             accuracy,
             is_cheap=False,
+            rough=True,
             floor=floor,
         )
 

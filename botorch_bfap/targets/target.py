@@ -25,11 +25,13 @@ class Belief:
     """
 
     parts: list[tuple[Tensor, Tensor]]
+    #: The dtype of the means, if the parts may be rougher than that.
+    dtype: torch.dtype | None = None
 
     def mean(self, fn: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         """The `P x F` mean of the values, or of `fn(values)`."""
         each = [mixed_product(w, fn(v) if fn else v).flatten(0, 1) for w, v in self.parts]
-        return sum(each[1:], each[0])
+        return sum(each[1:], each[0]).to(self.dtype)
 
 
 @dataclass(frozen=True)
