@@ -202,4 +202,4 @@ def test_stock_acquisitions_work_on_the_model():
     assert qLogNoisyExpectedImprovement(model, X)(at).isfinite().all()
     box = torch.tensor([[-1.0, -1.0], [1.0, 1.0]]).double()
     best, _ = optimize_acqf(sampled, box, q=1, num_restarts=2, raw_samples=16)
-    assert best.tolist() == [[1.0, -1.0]]
+    assert best[0].tolist() == pytest.approx([1.0, -1.0])

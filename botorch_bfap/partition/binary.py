@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import threshold_
 
 from botorch_bfap.base.numerics import in_blocks, safe_log
 from botorch_bfap.beliefs.root import Root
@@ -79,8 +80,8 @@ class Runs:
     def _block(self, X: Tensor) -> Tensor:
         logit = rough_logits(self.root, self.theta, X)
         p = logit.sigmoid()
-        # Subtracting a little turns a product that has underflowed into NaN.
-        logs = p.view(len(p), self.run, -1).prod(1).sub_(1e-37).log_()
+        products = p.view(len(p), self.run, -1).prod(1)
+        logs = threshold_(products, torch.finfo(p.dtype).tiny, torch.nan).log_()
         within = logs.mv(self.overall[: logs.shape[1]])
         within = within.addmv_(logit.addcmul_(logit, p, value=-1), self.overall, alpha=-1)
         if self.weights.dim() == 2:
