@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import ablation, measure, memory, pools, race, study, survey
+from benchmarks import ablation, measure, memory, pools, queries, race, study, survey
 from benchmarks.measure import Rows
 
 
@@ -37,6 +37,8 @@ def _plot(name: str, rows: Rows, folder: Path) -> None:
 SECTIONS = {
     "references": Section(study.references, study.report_references),
     "study": Section(study.run, study.report),
+    "growth": Section(queries.growth, queries.report_growth),
+    "lone": Section(queries.lone, queries.report_lone),
     "ladder": Section(study.ladder, study.report_ladder),
     "race-logistic": Section(partial(race.run, "logistic"), race.report),
     "race-linear": Section(partial(race.run, "linear"), race.report),

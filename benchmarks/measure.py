@@ -7,6 +7,7 @@ import platform
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from statistics import median
 from typing import Any, TypeVar
 
 import torch
@@ -32,6 +33,12 @@ def timed(fn: Callable[[], T], repeats: int = 1) -> tuple[T, float]:
 def warm(fn: Callable[[], T], patience: float = 0.3) -> tuple[T, float]:
     """Like `timed` after one call, with as many repeats, up to nine, as fit in `patience`."""
     return timed(fn, max(1, min(9, int(patience / timed(fn)[1]))))
+
+
+def in_turn(fns: Sequence[Callable[[], object]], rounds: int, repeats: int = 1) -> list[float]:
+    """Median times of functions that take turns, so that a busy machine slows them alike."""
+    times = [[timed(fn, repeats)[1] for fn in fns] for _ in range(rounds)]
+    return [median(own) for own in zip(*times)]
 
 
 def rmse(value: Tensor, truth: Tensor) -> float:

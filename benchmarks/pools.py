@@ -10,7 +10,7 @@ from botorch.optim import optimize_acqf_discrete
 from torch import Tensor
 
 from benchmarks import batchbald, reference
-from benchmarks.measure import Rows, distinct, duration, figure, table, timed, where
+from benchmarks.measure import Rows, distinct, duration, figure, in_turn, table, timed, where
 from benchmarks.regressions import features, regressions
 from benchmarks.study import stream
 from botorch_bfap import qBFAPInformationGain, select_batch
@@ -28,14 +28,18 @@ def run(quick: bool) -> Rows:
         "optimize_acqf_discrete": lambda pool: optimize_acqf_discrete(acqf, q, pool)[0],
         TUNED: lambda pool: pool[batchbald.tuned(draws[TUNED], pool, q)],
     }
-    if find_spec(PUBLISHED):
-        methods[PUBLISHED] = lambda pool: pool[batchbald.published(draws[PUBLISHED], pool, q)]
-    for method, pick in methods.items():
+    for pick in methods.values():
         pick(features(200, model.width, 99))
-        # The published code takes long enough that one pool has to do.
-        for seed in range(1 if quick or method == PUBLISHED else 5):
-            pool = features(size, model.width, 100 + seed)
-            batch, seconds = timed(partial(pick, pool), 1 if quick or method == PUBLISHED else 2)
+    for seed in range(1 if quick else 5):
+        pool = features(size, model.width, 100 + seed)
+        picks = {method: partial(pick, pool) for method, pick in methods.items()}
+        times = in_turn(list(picks.values()), 1 if quick else 5)
+        found = [(method, pick(), seconds) for (method, pick), seconds in zip(picks.items(), times)]
+        # The published code takes long enough that one run has to do.
+        if seed == 0 and find_spec(PUBLISHED):
+            index, seconds = timed(partial(batchbald.published, draws[PUBLISHED], pool, q))
+            found.append((PUBLISHED, pool[index], seconds))
+        for method, batch, seconds in found:
             gain = float(reference.gains(model, batch)[0])
             rows.append({"method": method, "pool": seed, "warm": seconds, "gain": gain})
     return rows
@@ -58,7 +62,7 @@ def report(rows: Rows) -> str:
 
 def steps(quick: bool) -> Rows:
     """One step of `optimize_acqf_discrete`, after the greedy picks that come before it."""
-    model, rows = regressions()["logistic"], []
+    model = regressions()["logistic"]
     places = (2, 4) if quick else (1, 4, 16, 64)
     pool, fitted = features(300 if quick else 20_000, model.width, 100), model.fit()
     picks = optimize_acqf_discrete(qBFAPInformationGain(fitted), places[-1], pool)[0]
@@ -66,10 +70,8 @@ def steps(quick: bool) -> Rows:
     def step(pending: Tensor) -> object:
         return optimize_acqf_discrete(qBFAPInformationGain(fitted, X_pending=pending), 1, pool)
 
-    for place in places:
-        seconds = timed(partial(step, picks[: place - 1]), 1 if quick else 7)[1]
-        rows.append({"step": place, "warm": seconds})
-    return rows
+    times = in_turn([partial(step, picks[: place - 1]) for place in places], 1 if quick else 15)
+    return [{"step": place, "warm": seconds} for place, seconds in zip(places, times)]
 
 
 def report_steps(rows: Rows) -> str:

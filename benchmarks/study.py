@@ -59,8 +59,7 @@ def _ours(model: Regression, objective: str, X: Tensor) -> tuple[Tensor, dict[st
     acqf, cold = timed(lambda: model.acquisition(model.fit(), objective))
     cold += timed(lambda: acqf(X[:1]))[1]
     value, seconds = warm(lambda: acqf(X))
-    alone = median(warm(partial(acqf, batch), 0.05)[1] for batch in X[:3, None])
-    return value, {"warm": seconds / len(X), "alone": alone, "cold": cold}
+    return value, {"warm": seconds / len(X), "cold": cold}
 
 
 def _alike(
@@ -80,10 +79,10 @@ def _rivals(
     for name, baseline in BASELINES.items():
         draws, sizes = stream(model, name, quick), baseline.sizes(0.05 if quick else 1)
         run = partial(_alike, baseline, draws, objective, sizes)
-        alone = warm(partial(run, X[:1]), 0.05)[1]
+        run(X[:1])
         value, seconds = timed(partial(run, X))
         drawing, seconds = draws.taken * draws.seconds_per_draw, seconds / len(X)
-        times = {"warm": seconds, "alone": alone, "draws": drawing, "cold": seconds + drawing}
+        times = {"warm": seconds, "draws": drawing, "cold": seconds + drawing}
         yield name, value, times
 
 
@@ -102,27 +101,19 @@ def run(quick: bool) -> Rows:
 
 
 def report(rows: Rows) -> str:
-    """Medians across k, and the time at larger k over that at k = 16."""
-    summary, growth = [], []
-    for model, objective in product(distinct(rows, "model"), OBJECTIVES):
-        cell = where(rows, model=model, objective=objective)
-        for method in distinct(rows, "method"):
-            own = where(cell, method=method)
-            middle = lambda key, own=own: median(row.get(key, 0) for row in own)
-            accuracy = f"{min(row['correlation'] for row in own):.3f}", figure(middle("error"))
-            times = (duration(middle(key)) if middle(key) else "" for key in _TIMES)
-            summary.append([f"{model}, {objective}", method, *accuracy, *times])
-        seconds = {row["k"]: row["warm"] for row in where(cell, method=OURS)}
-        alone = {row["method"]: row["alone"] for row in where(cell, k=16)}
-        ratios = (figure(seconds.get(k, torch.nan) / seconds[16]) for k in (64, 256))
-        lone = duration(alone[OURS]), duration(alone["importance sampling"])
-        growth.append([f"{model}, {objective}", duration(seconds[16]), *ratios, *lone])
-    first = ["Case", "Method", "Lowest correlation", "Error, nats", "Warm", "Draws", "Cold"]
-    second = ["Case", "k=16", "k=64 over k=16", "k=256 over k=16", "Alone at k=16"]
-    return f"{table(first, summary)}\n\n{table([*second, 'Importance sampling'], growth)}"
-
-
-_TIMES = ("warm", "draws", "cold")
+    """Medians across k."""
+    lines = []
+    for model, objective, method in product(
+        distinct(rows, "model"), OBJECTIVES, distinct(rows, "method")
+    ):
+        own = where(rows, model=model, objective=objective, method=method)
+        middle = lambda key, own=own: median(row.get(key, 0) for row in own)
+        accuracy = f"{min(row['correlation'] for row in own):.3f}", figure(middle("error"))
+        times = (duration(middle(key)) if middle(key) else "" for key in ("warm", "draws", "cold"))
+        lines.append([f"{model}, {objective}", method, *accuracy, *times])
+    return table(
+        ["Case", "Method", "Lowest correlation", "Error, nats", "Warm", "Draws", "Cold"], lines
+    )
 
 
 def ladder(quick: bool) -> Rows:

@@ -88,6 +88,7 @@ CASES = {
     "may be improper": lambda: gain(prior={**PRIOR, "flat": Flat()}),
     "is improper": lambda: gain(prior={**PRIOR, "flat": D.Normal(0.0, math.inf)}),
     "improper": lambda: gain(prior={**PRIOR, "flat": DrawableFlat()}),
+    "integer tensor": lambda: gain(prior={"w": D.Normal(torch.tensor([0, 0]), 1.5)}),
     "List each entry after": lambda: gain(prior={"w": lambda t: D.Normal(t["m"], 1.0)}),
     "impossible under the prior": lambda: gain(threshold, data=([[0, 0], [1, 0]], [1, 0])),
     "train_Y is impossible": lambda: gain(

@@ -1,5 +1,6 @@
 """The cheap routes to a gain agree with the truth, and hand over smoothly where they end."""
 
+import functools
 import math
 
 import numpy as np
@@ -8,7 +9,15 @@ import torch
 from scipy import special, stats
 from torch import distributions as D
 
-from botorch_bfap import Censored, Decision, ModelSpec, ParametricModel, information_gain
+from botorch_bfap import (
+    Censored,
+    Decision,
+    ModelSpec,
+    ParametricModel,
+    Quantity,
+    information_gain,
+    qBFAPInformationGain,
+)
 from botorch_bfap.outcomes.likelihood import Likelihood
 from tests import known
 from tests.known import acquisition, close, column, linear, linear_gain, logistic, rows
@@ -120,6 +129,27 @@ def test_censored_candidates_take_one_step(evaluations):
     assert len(evaluations) == 1
 
 
+def test_censored_candidates_with_rare_events_keep_their_size_and_order():
+    """With so few events, the gain is E[h log h] - E[h] log E[h] for the hazard h."""
+    rare = lambda t, X: Censored(D.Exponential((X @ t["w"] - 9).exp()), upper=1.0)
+    acqf = acquisition(ModelSpec(linear(1).prior, rare), X_pending=column(1.0), incremental=True)
+    x = column(0.3, 0.6, 1.0)
+    truth = x**2 / 2 * (x**2 / 2 - 9).exp()
+    assert torch.allclose(acqf(x[:, None]), truth[:, 0], rtol=0.1, atol=0)
+
+
+@pytest.mark.parametrize("has_pending", [False, True])
+def test_the_gradient_in_a_censoring_limit_counts_the_outcomes_that_it_passes(has_pending):
+    follow_up = lambda t, X: Censored(D.Normal(t["w"][0], 1.0), upper=X[:, 0])
+    spec, X = ModelSpec(linear(1).prior, follow_up), column(0.0, 0.0).requires_grad_()
+    if has_pending:
+        value = acquisition(spec, X_pending=X[:1].detach())(X[1:])
+    else:
+        value = acquisition(spec)(X) / 2
+    expected = (_censored_gain(column(1, 1), 0.1) - _censored_gain(column(1, 1), -0.1)) / 0.4
+    assert float(torch.autograd.grad(value, X)[0].sum()) == pytest.approx(expected, rel=0.15)
+
+
 def test_a_family_known_by_its_methods_steps_as_the_built_in_one_does():
     class Own(D.Normal):
         pass
@@ -143,3 +173,45 @@ def test_a_prior_is_not_changed_by_being_cast():
     model = ParametricModel(ModelSpec(prior, lambda t, X: D.Normal(X @ t["w"].log(), 1.0)))
     assert close(information_gain(model, None, column(1, 2)), linear_gain(column(1, 2), sd=0.5))
     assert prior["w"].loc.dtype == torch.float32
+
+
+def test_a_prior_with_an_inverted_transform_is_cast():
+    spec = ModelSpec({"t": D.Gumbel(0.0, 1.0)}, lambda t, X: D.Bernoulli(logits=X[:, 0] * t["t"]))
+    t = np.linspace(-4, 25, 600)
+    table = special.expit(np.outer([1, -1], t))
+    truth = known.table_gain(table, special.softmax(stats.gumbel_r.logpdf(t)))
+    assert close(acquisition(spec)(column(1.0)), truth, absolute=0.002)
+
+
+def test_a_likelihood_may_keep_tensors_between_calls():
+    ones = functools.cache(lambda size: torch.ones(size, dtype=torch.float64))
+    spec = ModelSpec(linear(2).prior, lambda t, X: D.Normal(X @ t["w"] * ones(len(X)), 1.0))
+    acqf, X = acquisition(spec), rows(5, 2)
+    acqf(X)
+    assert torch.autograd.grad(acqf(X.requires_grad_()), X)[0].isfinite().all()
+
+
+def _rare_leap(height):
+    leap = lambda t, X: D.Normal(height * (t["w"][0] > 2.6) * X[:, 0] + t["w"][0], 1.0)
+    return ModelSpec(linear(1).prior, leap)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    ("spec", "target"),
+    [(_rare_leap(1e4), None), (logistic(1), Quantity(lambda t: t["w"][0] > 0))],
+    ids=["rare huge outcomes", "a label"],
+)
+def test_the_value_is_the_same_with_and_without_gradients(spec, target, seed):
+    acqf, X = acquisition(spec, target=target, seed=seed), 1 + rows(14, 1) / 10
+    assert float(acqf(X)) == pytest.approx(acqf(X.requires_grad_()).item(), abs=2e-5)
+
+
+def test_a_float32_pool_of_counts_agrees_with_float64():
+    spec = ModelSpec(linear(2).prior, lambda t, X: D.Poisson((X @ t["w"] / 2).exp()))
+    pending, X = rows(5, 2), rows(4, 1, 2, seed=1)
+    single, double = (
+        qBFAPInformationGain(ParametricModel(spec, dtype=dtype), X_pending=pending)(X)
+        for dtype in (torch.float32, torch.float64)
+    )
+    assert torch.allclose(single.double(), double, atol=0.01)

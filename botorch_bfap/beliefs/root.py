@@ -251,7 +251,8 @@ class FiniteRoot(Root):
     def shared(self, count: int, seed: int) -> Nodes:
         return self.reference
 
-    levelled = shared
+    def levelled(self, count: int, seed: int) -> Nodes:
+        return self.reference
 
 
 def update(spec: ModelSpec, data: Data | None, like: Tensor) -> Root:

@@ -21,8 +21,9 @@ class _Before:
     """The root as one set of nodes sees it."""
 
     values: Tensor  # N x F
-    controls: Tensor  # N x c
-    baseline: Tensor  # the score, then the mean of each control
+    controls: Tensor  # N x c, less their means, so that a constant one is zero in any precision
+    means: Tensor  # c
+    score: Tensor  # 1
     folds: Tensor  # the score on each fold
 
     @cached_property
@@ -104,8 +105,8 @@ class Scorer:
             if not self.root.is_finite:
                 weights = FOLDS * nodes.weights.reshape(FOLDS, 1, -1)
                 folds = lens.score(Belief([(weights, values.unflatten(0, (FOLDS, -1)))]))
-        baseline = torch.cat([score, nodes.weights @ controls])
-        return _Before(values, controls, baseline, folds.expand(FOLDS))
+        means = nodes.weights @ controls
+        return _Before(values, controls - means, means, score, folds.expand(FOLDS))
 
     def _score(self, posteriors: Posteriors, shared: Tensor, local: Tensor | None) -> Tensor:
         if self.lens is None:
@@ -123,20 +124,20 @@ class Scorer:
             before = before.rough
         local = self.lens.read(nodes.theta) if self.lens and nodes else None
         score = self._score(posteriors, before.values, local)
-        baseline, columns = before.baseline, score[:, None]
+        columns = (score - before.score)[:, None]
         if controls:
             means = []
             if posteriors.shared is not None:
                 means.append((posteriors.shared @ before.controls).to(score))
             if posteriors.local is not None and nodes:
-                weights = posteriors.local[:, None]
-                means.append(self._control_means(weights, nodes.z, nodes.log_density, local))
+                weights, reliance = posteriors.local[:, None], posteriors.reliance[:, None]
+                own = self._control_means(weights, nodes.z, nodes.log_density, local)
                 # The root's error on shared nodes cancels the regions'. On local ones it would not.
                 size = (self.lens.finer if self.lens else 8) * 2 * len(shared)
                 finer = self.before(self.root.shared(size, self.plan.seed + 1))
-                baseline = torch.lerp(baseline, finer.baseline, posteriors.reliance[:, None])
+                means.append(own - reliance * finer.means)
+                columns = columns - reliance * (finer.score - before.score)
             columns = torch.cat([columns, reduce(torch.add, means)], -1)
-        columns = columns - (baseline if controls else baseline[0])
         if not audit:
             return columns
         if self.root.is_finite:
@@ -146,7 +147,7 @@ class Scorer:
             for fold in range(FOLDS):
                 part = slice(fold * size, (fold + 1) * size)
                 replicate = posteriors.replicate(part, FOLDS, fold % 2)
-                drift = (before.folds[fold] - before.baseline[0]) * (1 - posteriors.reliance)
+                drift = (before.folds[fold] - before.score) * (1 - posteriors.reliance)
                 change = self._score(replicate, before.values[part], local) - score - drift
                 each.append(columns[:, 0] + change)
         return torch.cat([columns, torch.stack(each, -1)], -1)

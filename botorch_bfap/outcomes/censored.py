@@ -1,5 +1,6 @@
 """Outcomes that are recorded at a limit when they fall beyond it."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch.distributions import Distribution, Exponential, LogNormal, Normal, We
 
 from botorch_bfap.base.numerics import safe_log
 from botorch_bfap.outcomes.continuous import WeibullLaw
+
+_BOUNDS = ("lower_bound", -torch.inf), ("upper_bound", torch.inf)
 
 
 class Censored(Distribution):
@@ -59,21 +62,61 @@ class Censored(Distribution):
         return self._clip(self.distribution.icdf(value))
 
     def log_prob(self, value: Tensor) -> Tensor:
+        return self._with_limits(value, self._log_density(value))
+
+    def carried_log_prob(self, value: Tensor) -> Tensor:
+        """`log_prob`, with the gradient of an outcome that keeps its place between moving limits.
+
+        An outcome held still would leave out the mass that a limit sweeps over.
+        """
+        if self.support is None or self.support.is_discrete:
+            return self.log_prob(value)
+        bounds = (getattr(self.support, name, end) for name, end in _BOUNDS)
+        low, high = (self._clip(value.new_zeros(()) + bound) for bound in bounds)
+        low_step, high_step = ((end - end.detach()).nan_to_num() for end in (low, high))
+        width = (high - low).detach().clamp_min(1e-30)
+        place = ((value - low) / width).detach().nan_to_num(1.0)
+        growth = high_step - low_step
+        carried = self._log_density(value + low_step + growth * place) + growth / width
+        return self._with_limits(value, carried)
+
+    def strata(self, u: Tensor) -> Tensor:
+        """Outcomes at `J x k` quantiles of what is not censored, and then at the limits.
+
+        They are stacked with the probability that each stands for.
+        """
+        limits, shares, start = [], [], torch.zeros_like(u[:1])
+        for limit, finite, side in self._limits(u):
+            share = _log_tail(self.distribution, finite, side).exp() * limit.isfinite()
+            limits.append(finite.expand_as(start))
+            shares.append(share.expand_as(start))
+            start = share.expand_as(start) if side < 0 else start
+        width, margin = (1 - sum(shares, 0 * start)).clamp_min(0), torch.finfo(u.dtype).eps
+        y = torch.func.vmap(self.icdf)((start + width * u).clamp(margin, 1 - margin))
+        each = (width / len(u)).expand_as(y)
+        return torch.stack([torch.cat([y, *limits]), torch.cat([each, *shares])])
+
+    def _log_density(self, value: Tensor) -> Tensor:
         law = self.distribution
         # torch's Weibull density overflows at far-out nodes, which makes its gradient NaN.
-        result = (WeibullLaw(*WeibullLaw.read(law)) if type(law) is Weibull else law).log_prob(
-            value
-        )
+        return (WeibullLaw(*WeibullLaw.read(law)) if type(law) is Weibull else law).log_prob(value)
+
+    def _limits(self, like: Tensor) -> Iterator[tuple[Tensor, Tensor, int]]:
+        """Each limit, the same with a stand-in for infinity, and the side that it censors."""
         for limit, side in ((self.lower, -1), (self.upper, 1)):
             if limit is not None:
-                # A limit made from `value` would have `vmap` repeat the tail for every outcome.
-                limit = torch.as_tensor(limit, dtype=value.dtype, device=value.device)
-                finite = limit.nan_to_num(posinf=1.0, neginf=1.0)
-                # Data and limit may have been rounded to float32 on different routes.
-                beyond, slack = side * (value - limit), 2e-7 * finite.abs()
-                tail = _log_tail(self.distribution, finite, side)
-                barred = torch.zeros_like(beyond).masked_fill(beyond > slack, -torch.inf)
-                result = torch.where(beyond >= -slack, tail, result) + barred
+                # A limit made by `like.new_*` would have `vmap` repeat its tail for every outcome.
+                limit = torch.as_tensor(limit, dtype=like.dtype, device=like.device)
+                yield limit, limit.nan_to_num(posinf=1.0, neginf=1.0), side
+
+    def _with_limits(self, value: Tensor, result: Tensor) -> Tensor:
+        """Replace the log density by the log of the tail's mass, for values at a limit."""
+        for limit, finite, side in self._limits(value):
+            # Data and limit may have been rounded to float32 on different routes.
+            beyond, slack = side * (value - limit), 2e-7 * finite.abs()
+            tail = _log_tail(self.distribution, finite, side)
+            barred = torch.zeros_like(beyond).masked_fill(beyond > slack, -torch.inf)
+            result = torch.where(beyond >= -slack, tail, result) + barred
         return result
 
     def _clip(self, value: Tensor) -> Tensor:

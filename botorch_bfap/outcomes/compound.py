@@ -9,6 +9,7 @@ from torch.distributions import Distribution
 
 from botorch_bfap.base.numerics import in_blocks
 from botorch_bfap.base.scope import Scope, seeded
+from botorch_bfap.outcomes.censored import Censored
 from botorch_bfap.outcomes.law import Law
 
 Theta = dict[str, Tensor]
@@ -117,8 +118,10 @@ class MethodLaw(Law):
         self.event = example.event_shape
         self.width = self.record_width = self.event.numel()
         self.inverts = not self.event and _has_quantile(example, scope)
+        self.has_strata = self.inverts and not _is_discrete(example)
+        self.is_censored = self.has_strata and isinstance(example, Censored)
         # A censored outcome jumps from a density to a mass at its limit.
-        self.smooth = self.inverts and not hasattr(example, "upper") and not _is_discrete(example)
+        self.smooth = self.has_strata and not self.is_censored
 
     def map(self, fn: Callable[[Tensor], Tensor]) -> Self:
         theta = {name: fn(value) for name, value in self.theta.items()}
@@ -177,6 +180,20 @@ class MethodLaw(Law):
         """`B x N x J x k` log densities of `B x J x k` single outcomes."""
         return self._each(lambda law, own: torch.func.vmap(law.log_prob)(own), y)
 
+    def strata(self, u: Tensor) -> Tensor:
+        """Outcomes at `B x N x J` quantiles, and the probability that each stands for.
+
+        They come as `2 x B x N x J x k`. If censored, they span the rest, and the limits follow.
+        """
+
+        def at(law: Any, own: Tensor) -> Tensor:
+            own = own[:, None].expand(-1, self.X.shape[1])
+            if self.is_censored:
+                return law.strata(own)
+            return torch.stack([torch.func.vmap(law.icdf)(own), torch.full_like(own, 1 / len(own))])
+
+        return self._each(at, u, per_node=True).movedim(2, 0)
+
     def record(self, y: Tensor, counts: Tensor) -> Tensor:
         return self.to_columns(y)
 
@@ -198,8 +215,11 @@ class MethodLaw(Law):
         return torch.stack(drawn).to(self.X).reshape(batches, nodes, -1, self.width)
 
     def log_likelihood(self, records: Tensor, counts: Tensor) -> Tensor:
-        def total(law: Distribution, y: Tensor, n: Tensor) -> Tensor:
-            rows = torch.func.vmap(law.log_prob)(self._shaped(y))
+        limits_move = isinstance(self.example, Censored) and self.X.requires_grad
+
+        def total(law: Any, y: Tensor, n: Tensor) -> Tensor:
+            log_prob = law.carried_log_prob if limits_move else law.log_prob
+            rows = torch.func.vmap(log_prob)(self._shaped(y))
             return torch.where(n > 0, rows, 0.0) @ n
 
         cost = 4 * self.parameters[0].shape[1] * counts.numel() * self.width

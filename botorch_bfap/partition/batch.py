@@ -3,6 +3,7 @@
 Axes: B batches, R regions of a batch, P = B R regions in all, n nodes of a region, d coordinates.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,7 +88,7 @@ def log_likelihood(
     """
     if rough and law.factorises and not law.parameters[0].requires_grad:
         left, right = law.factors(records, counts)
-        if not right.requires_grad and _hides_rounding(left, right):
+        if not right.requires_grad and _suits_float32(left, right):
             left, right = left.float(), right.float()
         result = torch.bmm(left, right)
     else:
@@ -95,8 +96,10 @@ def log_likelihood(
     return _without_invalid(result, None if invalid is None else invalid[:, None])
 
 
-def _hides_rounding(left: Tensor, right: Tensor) -> bool:
-    """Whether a product's terms are small, both outright and beside its variance over nodes."""
+def _suits_float32(left: Tensor, right: Tensor) -> bool:
+    """Whether a product has no huge term, and its typical ones are small beside its variance."""
+    if not math.prod(max(-f.min().item(), f.max().item()) for f in (left, right)) < 1e6:
+        return False
     left, right = left[:, -4:], right[..., :16]
     size, spread = torch.bmm(left.abs(), right.abs()), torch.bmm(left, right).diff().square()
     return (size.sum((1, 2)) / spread.sum((1, 2)).clamp_max(128)).max().item() < 600

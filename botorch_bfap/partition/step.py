@@ -20,6 +20,8 @@ from botorch_bfap.partition.pending import Beliefs
 from botorch_bfap.partition.posteriors import as_bits
 
 MAX_LEVELS = 128
+#: The floor on log probabilities. Probabilities have a floor too, so the product must stay small.
+LOWEST = -200.0
 
 
 def candidate_law(root: Root, beliefs: Beliefs, X: Tensor) -> tuple[Law, Tensor]:
@@ -37,7 +39,7 @@ def candidate_law(root: Root, beliefs: Beliefs, X: Tensor) -> tuple[Law, Tensor]
 
 def is_drawn(traits: Law) -> bool:
     """Whether a step must draw its levels, as for a censored outcome or a user's own family."""
-    return isinstance(traits, MethodLaw) and traits.inverts
+    return isinstance(traits, MethodLaw) and traits.has_strata
 
 
 def can_step(root: Root, batch: Batch, *, has_pending: bool = False) -> bool:
@@ -103,7 +105,7 @@ class Step:
             y = law.link(t)
             log_volume = (scale * spacing * x.cosh()).log() + law.link.log_abs_det_jacobian(t, y)
             log_probability = law.log_prob(y) + log_volume
-        log_probability = log_probability.nan_to_num(-1e4, -1e4, -1e4)
+        log_probability = log_probability.nan_to_num(LOWEST, LOWEST, LOWEST).clamp_min(LOWEST)
         probability = as_bits(log_probability.clone()).exp2_()
         return Step(beliefs, y.expand(-1, groups, 1, rows), log_probability, probability)
 
@@ -112,22 +114,20 @@ class Step:
         """Importance sampling of the outcome, from nodes that each draw at opposite quantiles."""
         chosen = slice(None, None, _stride(beliefs))
         say = beliefs.weights[:, 0, chosen] / beliefs.weights[:, :, chosen].sum(-1)
-        (groups, size), rows = say.shape, law.X.shape[1]
+        groups, size = say.shape
         u = uniforms(groups, size + 1, seed + 1, Stream.POOL, say)
-        u = ((u[:, 1:].argsort(-1) + u[:, :1]) / (2 * size))[..., None, None]
-        draw = lambda u: law.at(chosen).simulate(u.expand(-1, -1, rows, 1), u)[..., 0]
-        y = torch.cat([draw(u), draw(1 - u)], 1)
-        y = y if law.smooth else y.detach()
+        u = (u[:, 1:].argsort(-1) + u[:, :1]) / (2 * size)
+        y, share = law.at(chosen).strata(torch.stack([u, 1 - u], -1))
+        share = share * say[..., None, None]
+        # All nodes have the same censoring limits, so each limit is one level.
+        y = torch.cat([y[:, :, :2].flatten(1, 2), y[:, 0, 2:]], 1)
+        share = torch.cat([share[:, :, :2].flatten(1, 2), share[:, :, 2:].sum(1)], 1)
         table = law.log_probs(y).permute(2, 0, 1, 3)
-        table = (table - table.detach().amax(2, keepdim=True)).clamp_min(-1e4)
+        table = (table - table.detach().amax(2, keepdim=True)).clamp_min(LOWEST)
         likelihood = as_bits(table.clone()).exp2_()
-        density = say[:, None] @ likelihood[:, :, chosen]
-        # A level that cannot move with X keeps its volume, so that its mass carries the gradient.
-        volume = say.T.repeat(2, 1)[..., None, None] / (
-            2 * (density if law.smooth else density.detach())
-        )
+        volume = share.transpose(0, 1)[:, :, None] / (say[:, None] @ likelihood[:, :, chosen])
         outcomes = y.transpose(0, 1)[:, :, None]
-        return Step(beliefs, outcomes, table + volume.log(), likelihood * volume, is_drawn=True)
+        return Step(beliefs, outcomes, table + safe_log(volume), likelihood * volume, is_drawn=True)
 
     def average(self, table: Tensor, power: int = 1) -> Tensor:
         """Weigh a `... x G x n x C` table by each region's belief: `... x G x S x C`."""

@@ -59,7 +59,7 @@ class Chart:
                 law = _resolve(name, entry, earlier)
                 block = self._block(name, law, entry is law, centred)
                 earlier[name] = block.decode(law, like.new_zeros(block.size), like.new_zeros(()))[0]
-            self.entries[name] = _recast(entry, like), block
+            self.entries[name] = _recast(entry, like, {}), block
             places[name] = range(self.continuous, self.continuous + block.size)
             self.continuous += block.size
             if self.continuous > MAX_PARAMETERS:
@@ -83,6 +83,12 @@ class Chart:
         self._fixed_scope = Scope("prior", like)
 
     def _block(self, name: str, law: D.Distribution, constant: bool, centred: bool) -> "_Block":
+        held = (vars(law).get(key) for key in ("loc", "scale", "low", "rate", "concentration"))
+        if any(isinstance(each, Tensor) and not each.is_floating_point() for each in held):
+            raise ValueError(
+                f"prior[{name!r}] was given an integer tensor, and torch has rounded its other "
+                "parameters to match. Pass floats, as in torch.tensor([0.0, 1.0])."
+            )
         try:
             draws = law.sample((1000,))
             support = law.support
@@ -147,17 +153,19 @@ def _shaped(theta: Theta, z: Tensor) -> Theta:
     return {name: value.reshape(z.shape[:-1] + value.shape[1:]) for name, value in theta.items()}
 
 
-def _recast(value: Any, like: Tensor) -> Any:
+def _recast(value: Any, like: Tensor, copies: dict[int, Any]) -> Any:
     """A copy of a distribution in the model's dtype, which needs no casting when it is used."""
     if isinstance(value, Tensor):
         return value.detach().to(like.device, like.dtype if value.is_floating_point() else None)
     if type(value) is list:
-        return [_recast(each, like) for each in value]
+        return [_recast(each, like, copies) for each in value]
     if not isinstance(value, D.Distribution | D.Transform):
         return value
-    own = copy.copy(value)
-    vars(own).update({key: _recast(each, like) for key, each in vars(value).items()})
-    return own
+    # A transform and its inverse point at each other.
+    if id(value) not in copies:
+        own = copies[id(value)] = copy.copy(value)
+        vars(own).update({key: _recast(each, like, copies) for key, each in vars(value).items()})
+    return copies[id(value)]
 
 
 class _Watched(dict):

@@ -12,6 +12,7 @@ from botorch_bfap.base.numerics import (
     LOG_2PI,
     arange,
     cholesky,
+    in_blocks,
     invert_lower,
     mixed_product,
     quantiles,
@@ -197,22 +198,30 @@ def _scattered(weights: Tensor, t: Tensor) -> Tensor:
 
 def _swept(weights: Tensor, values: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
     """The same for `n x F` values that all regions share, by running sums in sorted order."""
-    knots = mean[..., None] + scale[..., None] * (STEP * (arange(BINS + 1, mean) - 0.5) - SPAN)
-    tables = []
-    for column, own, width in zip(values.T, knots.unbind(1), STEP * scale.T):
-        ordered, order = column.sort()
-        below = torch.searchsorted(ordered.detach(), own.detach().contiguous())
-        ordered, w, each = pad(ordered, (1, 0)), weights[:, pad(order, (1, 0))], []
-        w = w * (arange(w.shape[1], w) > 0)
+    # A first node of no weight lets a running sum start from zero.
+    ordered, order = (pad(part, (1, 0)) for part in values.T.sort())
+    places = ordered[:, 1:].detach().contiguous()
+    real, edges = arange(len(values) + 1, mean) > 0, STEP * (arange(BINS + 1, mean) - 0.5) - SPAN
+
+    def block(regions: Tensor) -> Tensor:
+        w = weights[regions].expand(len(order), -1, -1)
+        w = w.gather(2, order[:, None].expand(-1, len(regions), -1)) * real
+        width = scale[regions].T[..., None]
+        knots = mean[regions].T[..., None] + width * edges
+        below = torch.searchsorted(places, knots.detach().flatten(1).contiguous()).view(knots.shape)
+        tables = []
         for part in (w, w * w):
-            sums = [(part * ordered**power if power else part).cumsum(-1) for power in range(3)]
-            mass, first, second = (total.gather(1, below) for total in sums)
+            moment = part * ordered[:, None]
+            sums = [each.cumsum(-1) for each in (part, moment, moment * ordered[:, None])]
+            mass, first, second = (each.gather(2, below) for each in sums)
             # The bins are third differences of the twice-integrated distribution function.
-            volume = (own * (own * mass - 2 * first) + second) / (2 * width.square()[:, None])
-            levels = volume.diff(n=2, dim=-1).clamp_min(0).minimum(sums[0][:, -1:])
-            each.append(torch.cat([levels, sums[0][:, -1:]], -1) - pad(levels, (1, 0)))
-        tables.append(torch.stack(each))
-    return torch.stack(tables, 2).clamp_min(0)
+            volume = (knots * (knots * mass - 2 * first) + second) / (2 * (STEP * width).square())
+            levels = volume.diff(n=2, dim=-1).clamp_min(0).minimum(total := sums[0][..., -1:])
+            tables.append(torch.cat([levels, total], -1) - pad(levels, (1, 0)))
+        return torch.stack(tables).permute(2, 0, 1, 3)
+
+    everyone = torch.arange(len(weights), device=weights.device)
+    return in_blocks(block, everyone, 4 * values.numel()).transpose(0, 1).clamp_min(0)
 
 
 def _negentropy(mass: Tensor, squares: Tensor) -> Tensor:
