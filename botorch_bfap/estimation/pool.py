@@ -12,7 +12,6 @@ from botorch_bfap.base.numerics import in_blocks, ramp
 from botorch_bfap.estimation.tally import Audit, Partition, Tally, fold_errors
 from botorch_bfap.estimation.whole import Whole
 from botorch_bfap.outcomes.continuous import NormalLaw
-from botorch_bfap.outcomes.discrete import BernoulliLaw
 from botorch_bfap.outcomes.law import Law
 from botorch_bfap.partition.batch import Batch
 from botorch_bfap.partition.binary import Runs, binary_information
@@ -29,6 +28,8 @@ from botorch_bfap.targets.target import Belief
 
 #: From this many candidates on, single precision pays. Gains below TINY are redone in full.
 MANY, TINY = 256, 1e-4
+#: Binary outcomes that gain this many nats each are nearly steps in theta, and need many nodes.
+SHARP = 0.36
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,10 @@ class Pool:
     def of(whole: Whole, pending: Batch | None, like: Tensor) -> "Pool":
         root, plan, lens = whole.root, whole.plan, whole.scorer.lens
         traits = root.likelihood.traits(like)
-        is_binary = type(traits) is BernoulliLaw
         packing = plan.packing(
-            is_binary=is_binary, is_drawn=is_drawn(traits), has_target=lens is not None
+            is_binary=traits.is_binary, is_drawn=is_drawn(traits), has_target=lens is not None
         )
-        nodes = root.levelled if is_binary and not lens else root.shared
+        nodes = root.levelled if traits.is_binary and not lens else root.shared
         if pending is None:
             shared = nodes(packing.root_nodes, plan.seed)
             weights = shared.weights[None]
@@ -60,6 +60,8 @@ class Pool:
             listing = Listing.of(root, pending, whole.alone)
             base = whole.listed(pending, listing)[0]
             count = packing.root_nodes if outcomes <= 2 else packing.listed_nodes
+            if traits.is_binary and base.value.item() > SHARP * pending.counts.sum().item():
+                count = 2 * plan.shared_alone
             if (shared := nodes(count, plan.seed)) is not whole.alone:
                 listing = Listing.of(root, pending, shared)
             return Pool(whole, pending, base, Beliefs.listed(root, shared, listing))
@@ -108,7 +110,7 @@ class Pool:
 
     def _gains(self, X: Tensor) -> tuple[Tensor, Tensor | float, Tensor | None]:
         """Each row's gain, its relative error and the trust in it."""
-        is_binary = type(self.whole.root.likelihood.traits(X)) is BernoulliLaw
+        is_binary = self.whole.root.likelihood.traits(X).is_binary
         if not is_binary or self._values is not None or len(X) < MANY or X.requires_grad:
             gain, error, trust = self._in_full(X)
             return gain, error, trust
@@ -128,11 +130,11 @@ class Pool:
         """The same as three rows, in the model's precision, by a shortcut where one holds."""
         root, (groups, regions, size) = self.whole.root, self.beliefs.weights.shape
         law = root.likelihood.traits(X)
-        if self._values is None and type(law) is BernoulliLaw:
+        if self._values is None and law.is_binary:
             return self._in_blocks(self._binary, X, groups * size)
         cost = groups * grid_size(law, self.beliefs) * (size + regions)
         if self._values is not None:
-            levels = 2 if type(law) is BernoulliLaw else grid_size(law, self.beliefs)
+            levels = 2 if law.is_binary else grid_size(law, self.beliefs)
             cost = groups * levels * regions * (size + self._values.shape[-1])
         if self._values is not None or not isinstance(law, NormalLaw) or root.is_finite:
             return self._in_blocks(self._by_levels, X, cost)
@@ -155,7 +157,7 @@ class Pool:
 
         return in_blocks(block, X, cost).T
 
-    def _binary(self, law: BernoulliLaw) -> Tensor:
+    def _binary(self, law: Law) -> Tensor:
         gain = binary_information(law.parameters[0], self.beliefs)
         return torch.stack([gain, torch.zeros_like(gain), torch.ones_like(gain)])
 

@@ -75,7 +75,7 @@ class BernoulliLaw(ExponentialLaw):
     """Parameter: the logit. Record: the number of successes."""
 
     smooth = False
-    linearises = True
+    linearises = is_binary = True
 
     @staticmethod
     def read(distribution: Any) -> tuple[Tensor, ...]:
@@ -98,7 +98,7 @@ class BernoulliLaw(ExponentialLaw):
     def _single_trials(self, counts: Tensor) -> bool:
         """Whether each row is one trial. Probabilities then multiply, and share a logarithm."""
         moves = self.parameters[0].requires_grad
-        return len(self.parameters) == 1 and not moves and bool((counts == 1).all())
+        return self.is_binary and not moves and bool((counts == 1).all())
 
     def total_normaliser(self, counts: Tensor) -> Tensor:
         if self._single_trials(counts):
@@ -139,6 +139,8 @@ class BernoulliLaw(ExponentialLaw):
 
 class BinomialLaw(BernoulliLaw):
     """Parameters: the logit, and the number of trials, which must not depend on theta."""
+
+    is_binary = False
 
     @staticmethod
     def read(distribution: Any) -> tuple[Tensor, ...]:

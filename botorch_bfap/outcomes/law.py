@@ -30,6 +30,8 @@ class Law:
     smooth = True
     #: Whether a row's replicates are recorded together. If not, counts are 0 or 1.
     aggregates = False
+    #: Whether an outcome is one Bernoulli trial, whose logit is the only parameter.
+    is_binary = False
     #: Whether `factors` is available.
     factorises = False
     #: Whether `linearise` is available.

@@ -20,7 +20,6 @@ from botorch_bfap.acquisition.information_gain import qBFAPInformationGain
 from botorch_bfap.acquisition.model import ParametricModel
 from botorch_bfap.base.noise import Stream, uniforms
 from botorch_bfap.base.numerics import all_finite, in_blocks
-from botorch_bfap.outcomes.discrete import BernoulliLaw
 from botorch_bfap.partition.binary import mixed_entropy, rough_logits
 from botorch_bfap.selection.choices import Choices
 from botorch_bfap.selection.judges import Judge, positions
@@ -42,7 +41,7 @@ def has_table(acqf: qBFAPInformationGain, like: Tensor) -> bool:
         return False
     if pending is not None and pending.counts.sum() >= MAX_ROWS:
         return False
-    return type(model.root.likelihood.traits(like)) is BernoulliLaw
+    return model.root.likelihood.traits(like).is_binary
 
 
 class TableJudge:

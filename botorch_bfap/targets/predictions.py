@@ -12,7 +12,6 @@ from botorch_bfap.base.inputs import as_table, as_tensor
 from botorch_bfap.base.noise import Stream, uniforms
 from botorch_bfap.base.numerics import arange, log_weight, pick, safe_log
 from botorch_bfap.beliefs.root import Root
-from botorch_bfap.outcomes.discrete import BernoulliLaw
 from botorch_bfap.partition.batch import Batch, log_likelihood, sound_law
 from botorch_bfap.partition.listing import list_outcomes
 from botorch_bfap.partition.plan import DEFAULT_BUDGET
@@ -127,7 +126,7 @@ class _Channel:
     def probabilities(self, theta: Theta) -> Tensor:
         """`N x T x J`, for `1 x N` parameter values."""
         X = self.batch.X
-        if type(self.root.likelihood.traits(X)) is BernoulliLaw and X.shape[1] == 1:
+        if self.root.likelihood.traits(X).is_binary and X.shape[1] == 1:
             p = self.root.law(theta, X.transpose(0, 1)).mean[0].nan_to_num(0.5)
             return torch.stack([1 - p, p], -1)
         law = sound_law(self.root, theta, X)
