@@ -70,19 +70,20 @@ class Whole:
         batch = batch.checked(traits.aggregates)
         most = self.plan.budget // (2 if lens is None or lens.is_cheap or lens.rough else 8)
         outcomes = count_outcomes(self.root, batch, self.alone, most)
-        shares, hope = _Shares(batch.counts[:, 0]), self._hope(batch)
+        shares, eligible = _Shares(batch.counts[:, 0]), self._eligibility(batch)
         if outcomes is not None and (is_few := outcomes <= most).any():
             self._list(batch, outcomes, is_few, shares)
-            hope = hope * ~is_few
+            eligible = eligible * ~is_few
         for whole in self.plain:
-            for index in _blocks(hope, whole._cost(batch)):
+            for index in _blocks(eligible, whole._cost(batch)):
                 own = batch if len(index) == len(batch) else batch[index]
                 splitting = whole.coarse(own, shares.account(index))
                 strain = whole._strain(splitting)
-                if own is batch and not shares.terms and strain.maximum(2 - hope).max() <= 1:
+                is_first_try = own is batch and not shares.terms
+                if is_first_try and strain.max().item() <= 1 and eligible.min().item() == 1:
                     return whole.refined(splitting)
-                further = whole._settle(splitting, index, strain, hope[index], shares)
-                hope = hope.index_put((index,), further)
+                further = whole._settle(splitting, index, strain, eligible[index], shares)
+                eligible = eligible.index_put((index,), further)
         for index in _blocks(shares.rest, self._cost(batch)):
             tally = self.refined(self.coarse(batch[index], shares.account(index)))
             shares.terms.append((index, shares.rest[index], tally))
@@ -91,14 +92,14 @@ class Whole:
     def resolving(self, batch: Batch) -> tuple["Whole", Splitting]:
         """A single coarse partition that resolves a lone batch, and the version that made it."""
         spent = batch.counts.new_zeros(1)
-        if self.plain and self._hope(batch):
+        if self.plain and self._eligibility(batch):
             splitting = self.plain[-1].coarse(batch, Account(spent))
             if self.plain[-1]._strain(splitting) <= 1:
                 return self.plain[-1], splitting
             spent = splitting.work
         return self, self.coarse(batch, Account(spent))
 
-    def _hope(self, batch: Batch) -> Tensor:
+    def _eligibility(self, batch: Batch) -> Tensor:
         """1 for the batches that shared nodes alone might resolve, at little cost if they fail."""
         most = SHORT if self.root.likelihood.traits(batch.X).factorises else -1
         return (batch.counts.sum(-1) <= most).to(batch.counts)
@@ -128,11 +129,11 @@ class Whole:
         return splitting.regions.shortfall / min(self.plan.coarsest, (self.tolerance or 1.0) / 2)
 
     def _settle(
-        self, splitting: Splitting, index: Tensor, strain: Tensor, hope: Tensor, shares: _Shares
+        self, splitting: Splitting, index: Tensor, strain: Tensor, eligible: Tensor, shares: _Shares
     ) -> Tensor:
-        """Take the share that shared nodes resolve. Return the hope that more of them would."""
+        """Take the share that shared nodes resolve, and say how far more are worth a try."""
         strain = strain.nan_to_num(1e3)
-        trust = hope * (1 - ramp(strain, 1.0, 1.2))
+        trust = eligible * (1 - ramp(strain, 1.0, 1.2))
         # A dropped partition is paid for. One that is kept in part halves what is left to spend.
         shares.spent[index] += splitting.work / shares.portion[index] * (trust == 0)
         shares.portion[index] /= 1 + ((trust > 0) & (trust < 1))

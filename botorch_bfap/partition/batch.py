@@ -3,7 +3,6 @@
 Axes: B batches, R regions of a batch, P = B R regions in all, n nodes of a region, d coordinates.
 """
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -90,6 +89,8 @@ def log_likelihood(
         left, right = law.factors(records, counts)
         if not right.requires_grad and _suits_float32(left, right):
             left, right = left.float(), right.float()
+            if invalid is None:
+                return torch.bmm(left, right)
         result = torch.bmm(left, right)
     else:
         result = law.log_likelihood(records, counts)
@@ -98,7 +99,8 @@ def log_likelihood(
 
 def _suits_float32(left: Tensor, right: Tensor) -> bool:
     """Whether a product has no huge term, and its typical ones are small beside its variance."""
-    if not math.prod(max(-f.min().item(), f.max().item()) for f in (left, right)) < 1e6:
+    (a, b), (c, d) = (map(float, factor.aminmax()) for factor in (left, right))
+    if not max(-a, b) * max(-c, d) < 1e6:
         return False
     left, right = left[:, -4:], right[..., :16]
     size, spread = torch.bmm(left.abs(), right.abs()), torch.bmm(left, right).diff().square()

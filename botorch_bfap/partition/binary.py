@@ -11,7 +11,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import threshold_
 
 from botorch_bfap.base.numerics import in_blocks, safe_log
 from botorch_bfap.beliefs.root import Root
@@ -81,7 +80,7 @@ class Runs:
         logit = rough_logits(self.root, self.theta, X)
         p = logit.sigmoid()
         products = p.view(len(p), self.run, -1).prod(1)
-        logs = threshold_(products, torch.finfo(p.dtype).tiny, torch.nan).log_()
+        logs = torch.threshold_(products, torch.finfo(p.dtype).tiny, torch.nan).log_()
         within = logs.mv(self.overall[: logs.shape[1]])
         within = within.addmv_(logit.addcmul_(logit, p, value=-1), self.overall, alpha=-1)
         if self.weights.dim() == 2:

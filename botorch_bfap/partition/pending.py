@@ -27,7 +27,7 @@ from botorch_bfap.partition.splitting import Splitting
 from botorch_bfap.priors.chart import Theta
 
 #: A region's own nodes come in runs of this many with equal weights.
-RUN = 4
+OWN_RUN = 4
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Beliefs:
 
         if not distance < packing.slack:
             z = _resampled(stages, shared, max(64, 4 * size), plan.seed)
-            return beliefs(z, torch.full_like(z[..., 0], 1 / z.shape[1]), run=RUN)
+            return beliefs(z, torch.full_like(z[..., 0], 1 / z.shape[1]), run=OWN_RUN)
         factor = cholesky(covariance.unflatten(1, (root.dim, -1)))
         e, weights = _standard_nodes(count, size, plan, mass)
         if distance < packing.shapeless:
@@ -89,7 +89,7 @@ class Beliefs:
         drawn, weights = _thinned((z - mean[:, None]) @ invert_lower(factor).mT, size)
         # A node may be drawn twice, and a little noise keeps the set from lying in a plane.
         e = _whitened(drawn + 0.05 * e, weights)
-        return beliefs(mean[:, None] + e @ factor.mT, weights, run=RUN)
+        return beliefs(mean[:, None] + e @ factor.mT, weights, run=OWN_RUN)
 
     def replicates(self) -> list["Beliefs"]:
         """Smaller, independent versions, whose spread gives an error."""
@@ -132,8 +132,8 @@ def _thinned(e: Tensor, size: int) -> tuple[Tensor, Tensor]:
 
     So few nodes of equal weight could not reach into the tails and also keep the covariance.
     """
-    edges = (arange(size // RUN + 1, e) * (RUN / size)) ** (1 + 2.4 * RUN / size)
-    weights = (edges.diff() / RUN).repeat_interleave(RUN)
+    edges = (arange(size // OWN_RUN + 1, e) * (OWN_RUN / size)) ** (1 + 2.4 * OWN_RUN / size)
+    weights = (edges.diff() / OWN_RUN).repeat_interleave(OWN_RUN)
     ranks = ((weights.cumsum(0) - weights / 2) * e.shape[1]).long()
     chosen = squared_length(e).argsort(-1, descending=True)[:, ranks]
     return e.take_along_dim(chosen[..., None], 1), weights.expand(len(e), -1)

@@ -7,7 +7,7 @@ that reproduces the mean and variance that the row itself would give.
 
 from torch import Tensor
 
-from botorch_bfap.base.numerics import arange, cholesky, invert_lower, moments
+from botorch_bfap.base.numerics import arange, cholesky, invert_lower
 from botorch_bfap.outcomes.law import ExponentialLaw, Law
 from botorch_bfap.partition.batch import Outcomes
 from botorch_bfap.partition.gaussians import Gaussians, local_prior, secants
@@ -24,13 +24,16 @@ def propagate(outcomes: Outcomes, z: Tensor) -> tuple[Gaussians, Tensor]:
     centre, prior, _ = local_prior(outcomes.root, z)
     records, counts = outcomes.flat
     grid = ((arange(POINTS, z) - (POINTS - 1) / 2) * (9 / POINTS))[:, None]
+    law, (first,) = secants(outcomes, z)
+    ((score, precision),) = law.linearise(records, counts)
+    jacobian, mean = first, law.parameters[0]
+    pull = score + precision * mean
     for sweep in range(SWEEPS):
-        law, (jacobian,) = secants(outcomes, z)
-        eta = law.parameters[0]
-        if not sweep:
-            first = jacobian
-            ((score, information),) = law.linearise(records, counts)
-            precision, pull = information, score + information * eta
+        # The likelihood is the dearest part of a sweep, so every other one does without it.
+        eta = mean
+        if sweep and sweep % 2 == 0:
+            law, (jacobian,) = secants(outcomes, z)
+            eta = law.parameters[0]
         factor = cholesky(prior + (jacobian * precision) @ jacobian.mT)
         colour = invert_lower(factor)
         slope = jacobian @ (pull - precision * eta).mT - prior @ (z - centre)[..., None]
@@ -47,8 +50,9 @@ def propagate(outcomes: Outcomes, z: Tensor) -> tuple[Gaussians, Tensor]:
         rest = (1 / variance - precision).maximum(1e-6 / variance)
         log_weights = records[..., 0] * offset - counts[:, None] * own.log_normaliser
         log_weights = log_weights - offset * (pull - precision * mean + rest * offset / 2)
-        shift, spread = moments(log_weights.mT.softmax(-1), offset.mT[..., None])
-        shift, spread = shift.mT, spread[..., 0].mT + variance / 100
+        weights = log_weights.softmax(1)
+        shift = (weights * offset).sum(1, keepdim=True)
+        spread = (weights * (offset - shift).square()).sum(1, keepdim=True) + variance / 100
         new = (1.01 / spread - rest).clamp_min(0)
         new_pull = pull + (new - precision) * mean + (new + rest) * shift
         precision, pull = precision.lerp(new, DAMPING), pull.lerp(new_pull, DAMPING)
