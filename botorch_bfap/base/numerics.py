@@ -54,6 +54,11 @@ def log_weight(x: Tensor) -> Tensor:
     return x.nan_to_num(LOG_ZERO, LOG_ZERO, LOG_ZERO)
 
 
+def lowest_bits(like: Tensor) -> float:
+    """A floor for log2 weights that avoids subnormals. Bits serve since exp2 is faster than exp."""
+    return -200.0 if like.dtype == torch.float64 else -40.0
+
+
 def compact(x: Tensor, *dims: int) -> Tensor:
     """Shrink those of the dimensions, or of all, along which `x` is only a broadcast."""
     for dim in dims or range(x.dim()):

@@ -64,7 +64,10 @@ class Scope:
     def __call__(self, *, learn: bool = False) -> Iterator[None]:
         elsewhere = torch.empty(0).device != self.like.device
         cast = _Cast(self.like) if self.casts else None
-        with _GLOBALS, _ordinary(), self.like.device if elsewhere else _NOTHING, cast or _NOTHING:
+        records, device = torch.is_grad_enabled(), self.like.device if elsewhere else _NOTHING
+        # A tensor that a function made in inference mode, and kept, would bar later gradients.
+        with _GLOBALS, torch.inference_mode(False), device, cast or _NOTHING:
+            torch.set_grad_enabled(records)
             validates, Distribution._validate_args = Distribution._validate_args, False
             try:
                 yield
@@ -90,14 +93,6 @@ class Scope:
                 "torch.where, and avoid .item(), float(), NumPy, math functions, in-place writes "
                 f"and random draws. torch said: {error}"
             ) from error
-
-
-@contextmanager
-def _ordinary() -> Iterator[None]:
-    """Leave inference mode: a tensor that a function makes there and keeps would bar gradients."""
-    records = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.set_grad_enabled(records):
-        yield
 
 
 @contextmanager

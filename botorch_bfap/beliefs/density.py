@@ -1,6 +1,7 @@
 """The unnormalised density of the parameters given the observed data."""
 
 from dataclasses import dataclass
+from functools import cached_property, reduce
 
 import numpy as np
 import torch
@@ -11,6 +12,9 @@ from botorch_bfap.outcomes.law import Law
 from botorch_bfap.outcomes.likelihood import Likelihood
 from botorch_bfap.priors.chart import Chart, Theta
 from botorch_bfap.priors.draws import DrawsChart
+
+#: Blocks of the data have at least this many rows. Square blocks make the fastest products.
+BLOCK_ROWS = 512
 
 
 @dataclass(frozen=True)
@@ -44,19 +48,28 @@ class Density:
     ) -> None:
         self.chart, self.likelihood, self.data = chart, likelihood, data
         self.rows = 0 if data is None else len(data.X)
-        self._records: Tensor | None = None
 
-    def law(self, theta: Theta) -> Law:
+    def law(self, theta: Theta, rows: slice = slice(None)) -> Law:
         assert self.data is not None
-        return self.likelihood.law({k: v[None] for k, v in theta.items()}, self.data.X[None])
+        return self.likelihood.law({k: v[None] for k, v in theta.items()}, self.data.X[None, rows])
+
+    @cached_property
+    def _records(self) -> Tensor:
+        assert self.data is not None
+        traits, Y = self.likelihood.traits(self.data.X), self.data.Y[None, None]
+        return traits.record(traits.from_columns(Y), self.data.counts[None, None])
 
     def log_likelihood(self, theta: Theta) -> Tensor:
         """For `n` parameter values, less a constant."""
         assert self.data is not None
-        law, counts = self.law(theta), self.data.counts[None]
-        if self._records is None:
-            self._records = law.record(law.from_columns(self.data.Y[None, None]), counts[None])
-        return law.paired(self._records, counts)[0, 0]
+        counts = self.data.counts[None]
+        size = max(BLOCK_ROWS, block_size(counts, 2 * len(next(iter(theta.values())))))
+        blocks = (slice(start, start + size) for start in range(0, self.rows, size))
+        each = (
+            self.law(theta, rows).paired(self._records[:, :, rows], counts[:, rows])
+            for rows in blocks
+        )
+        return reduce(torch.add, each)[0, 0]
 
     def omitted(self, z: Tensor) -> float:
         """The constant that the density leaves out, found at one sound point."""
@@ -72,11 +85,11 @@ class Density:
         theta, log_prior = self.chart.decode(z)
         if self.data is None:
             return theta, log_prior
-        if block_size(z, 2 * self.rows) >= len(z):
+        if block_size(z, cost := 2 * min(self.rows, BLOCK_ROWS)) >= len(z):
             return theta, log_prior + self.log_likelihood(theta)
         rows = torch.arange(len(z), device=z.device)
         block = lambda index: self.log_likelihood({k: v[index] for k, v in theta.items()})
-        return theta, log_prior + in_blocks(block, rows, 2 * self.rows)
+        return theta, log_prior + in_blocks(block, rows, cost)
 
     def __call__(self, z: Tensor) -> Tensor:
         return self.evaluate(z.reshape(-1, z.shape[-1]))[1].reshape(z.shape[:-1])

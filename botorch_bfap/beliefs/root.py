@@ -59,7 +59,7 @@ class Nodes:
     run: int = 1
 
     def __len__(self) -> int:
-        return len(self.z)
+        return self.z.shape[0]
 
     def take(self, index: Any, weights: Tensor) -> "Nodes":
         theta = {name: value[index] for name, value in self.theta.items()}

@@ -179,22 +179,22 @@ class Pool:
         else:
             after, before = self._scores(step, mass)
             gains = (mass * after).sum(0) / mass.sum(0) - before
-        gain = self.beliefs.mass.flatten().to(gains) @ gains.flatten(0, 1)
+        gain = gains.flatten(1) @ self.beliefs.mass.flatten().to(gains)
         missed, trust = step.doubt(mass)
         # What the levels miss lies in the tails, where an outcome tells most.
         return torch.stack([gain, 10 * missed, trust])
 
     def _scores(self, step: Step, mass: Tensor) -> tuple[Tensor, Tensor]:
-        """The score after each level, as `J x G x S x C`, and before, as `G x S x C`."""
+        """The score after each level, as `J x C x G x S`, and before, as `C x G x S`."""
         lens, values = self.whole.scorer.lens, self._values
         assert lens is not None and values is not None
         # The belief before is the mixture of those after, so the grid's error cancels.
         table = torch.cat([step.probability, step.probability.sum(0, keepdim=True)])
-        total = torch.cat([mass, mass.sum(0, keepdim=True)]).permute(1, 0, 3, 2)
-        weights = table.permute(1, 0, 3, 2)[..., None, :] * self.beliefs.weights[:, None, None]
+        total = torch.cat([mass, mass.sum(0, keepdim=True)]).movedim(2, 0)
+        weights = table.movedim(2, 0)[..., None, :] * self.beliefs.weights[:, None, None]
         weights = weights / total[..., None]
         scores = lens.score(Belief([(weights.flatten(1, 3), values)]))
-        scores = scores.reshape(total.shape).permute(1, 0, 3, 2)
+        scores = scores.reshape(total.shape).movedim(0, 2)
         return scores[:-1], scores[-1]
 
     @torch.no_grad()
@@ -213,6 +213,6 @@ class Pool:
             traits = root.likelihood.traits(X)
             earlier = traits.outcome(beliefs.records[None], self.pending.counts)[0]
             outcomes = torch.cat([earlier.repeat(len(mass), 1), outcomes], 1)
-        mass = (mass * beliefs.mass[..., None].clamp_min(0)).flatten()
+        mass = (mass * beliefs.mass.clamp_min(0)).flatten()
         kept = mass > 1e-30
         return Partition(mass[kept] / mass.sum(), gain.flatten()[kept], outcomes[kept])

@@ -46,7 +46,7 @@ class Levels:
         mass = _mass(grid)
         beliefs = Beliefs({"z": grid[None, :, None]}, mass[None, None], rows.new_ones(1, 1))
         step = Step.of(candidate_law(root, beliefs, rows)[0], beliefs, fineness)
-        table = step.probability[:, 0].permute(2, 1, 0)
+        table = step.probability[:, :, 0].permute(1, 2, 0)
         total = table.sum(-1, keepdim=True)
         return Levels(grid, table / total, (total[..., 0] - 1).abs() @ mass < 0.02)
 

@@ -222,7 +222,7 @@ class MethodLaw(Law):
             rows = torch.func.vmap(log_prob)(self._shaped(y))
             return torch.where(n > 0, rows, 0.0) @ n
 
-        cost = 4 * self.parameters[0].shape[1] * counts.numel() * self.width
+        cost = self.parameters[0].shape[1] * counts.numel() * self.width
         return in_blocks(lambda y: self._each(total, y, counts).mT, records, cost, dim=1)
 
 

@@ -63,11 +63,13 @@ def log_choose(n: Tensor, y: Tensor) -> Tensor:
 
 def _log_sigmoid_sum(logit: Tensor, sign: Tensor) -> Tensor:
     """The sum of log sigmoid(sign x logit) over dimension 1, with one logarithm for many rows."""
-    size = min(128, max(16, block_size(logit, 2 * logit[:, 0].numel())))
-    parts = zip(logit.split(size, 1), sign.split(size, 1))
-    products = torch.stack([(rows * signs).sigmoid_().prod(1) for rows, signs in parts])
-    if products.min().item() > torch.finfo(logit.dtype).tiny ** 0.9:
-        return products.log_().sum(0)
+    # With few nodes, the loop over rows would cost more than the logarithms.
+    if (nodes := logit[:, 0].numel()) >= 128:
+        size = min(128, max(16, block_size(logit, 2 * nodes)))
+        parts = zip(logit.split(size, 1), sign.split(size, 1))
+        products = torch.stack([(rows * signs).sigmoid_().prod(1) for rows, signs in parts])
+        if products.min().item() > torch.finfo(logit.dtype).tiny ** 0.9:
+            return products.log_().sum(0)
     return -softplus(-sign * logit, threshold=40).sum(1)
 
 
@@ -183,7 +185,7 @@ class PoissonLaw(ExponentialLaw):
         return self.log_normaliser
 
     def log_prob(self, y: Tensor) -> Tensor:
-        return y * self.parameters[0] - self.mean - torch.lgamma(y + 1)
+        return torch.addcmul(-self.mean, y, self.parameters[0]) - torch.lgamma(y + 1)
 
     def simulate(self, noise: Tensor, counts: Tensor) -> Tensor:
         return count_quantile(noise[..., 0], self.mean * counts[:, None], noise.new_zeros(()))[

@@ -23,7 +23,7 @@ class Batch:
     counts: Tensor  # B x k
 
     def __len__(self) -> int:
-        return len(self.X)
+        return self.X.shape[0]
 
     def __getitem__(self, index: Any) -> "Batch":
         return Batch(self.X[index], self.counts[index])

@@ -58,7 +58,9 @@ class Plan:
 
     @cached_property
     def shared(self) -> int:
-        return self._scaled(1024 * self.breadth or 512, 0.2) * min(2, self.detail)
+        """Beside local nodes, shared ones carry much of a posterior only in few dimensions."""
+        count = 1024 * self.breadth or (1024 if self.dim <= 3 else 512)
+        return self._scaled(count, 0.2) * min(2, self.detail)
 
     @cached_property
     def coarsest(self) -> float:

@@ -6,7 +6,7 @@ from functools import cached_property, reduce
 import torch
 from torch import Tensor
 
-from botorch_bfap.base.numerics import LOG2_E, mixed_product, pair_places, pick, ramp
+from botorch_bfap.base.numerics import LOG2_E, lowest_bits, mixed_product, pair_places, pick, ramp
 from botorch_bfap.beliefs.root import Nodes
 from botorch_bfap.partition.batch import Outcomes
 from botorch_bfap.priors.chart import Theta
@@ -171,15 +171,10 @@ def reweight(table: Tensor, weights: Tensor) -> Posteriors:
     """Posteriors on the shared nodes alone, from `B x R x N` log likelihoods."""
     table = table.flatten(0, 1)
     top = table.detach().amax(-1, keepdim=True)
-    bits = as_bits(table - top)
+    bits = (table - top).mul_(LOG2_E).clamp_min_(lowest_bits(table))
     times = torch.mul if table.requires_grad else Tensor.mul_
     shared = times(bits.exp2(), weights.to(table.dtype))
     total = shared.sum(-1, keepdim=True)
     shared = times(shared, total.reciprocal())
     top = top[:, 0].to(weights)
     return Posteriors(top + total[:, 0].to(top).log(), shared, top, bits)
-
-
-def as_bits(nats: Tensor) -> Tensor:
-    """Convert log weights in place. exp2 is faster than exp, and the floor avoids subnormals."""
-    return nats.mul_(LOG2_E).clamp_min_(-200.0 if nats.dtype == torch.float64 else -40.0)

@@ -10,18 +10,24 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from botorch_bfap.base.noise import Stream, uniforms
-from botorch_bfap.base.numerics import LOG_ZERO, arange, compact, ramp, safe_log
+from botorch_bfap.base.numerics import (
+    LOG2_E,
+    LOG_ZERO,
+    arange,
+    compact,
+    log_weight,
+    lowest_bits,
+    ramp,
+    safe_log,
+)
 from botorch_bfap.beliefs.root import Root
 from botorch_bfap.outcomes.compound import MethodLaw
 from botorch_bfap.outcomes.continuous import NormalLaw
 from botorch_bfap.outcomes.law import Law
 from botorch_bfap.partition.batch import Batch
 from botorch_bfap.partition.pending import Beliefs
-from botorch_bfap.partition.posteriors import as_bits
 
 MAX_LEVELS = 128
-#: The floor on log probabilities. Probabilities have a floor too, so the product must stay small.
-LOWEST = -200.0
 
 
 def candidate_law(root: Root, beliefs: Beliefs, X: Tensor) -> tuple[Law, Tensor]:
@@ -52,6 +58,13 @@ def can_step(root: Root, batch: Batch, *, has_pending: bool = False) -> bool:
     return batch.X.shape[1] == 1 and (traits.has_steps or draws)
 
 
+def _floored(log_probability: Tensor) -> tuple[Tensor, Tensor]:
+    """A log probability that is finite everywhere, and the probability."""
+    floor = lowest_bits(log_probability) / LOG2_E
+    log_probability = log_weight(log_probability).clamp_min_(floor)
+    return log_probability, (log_probability * LOG2_E).exp2_()
+
+
 def _stride(beliefs: Beliefs) -> int:
     """Which nodes draw levels: all of a few, whose moments are exact, or two dozen of many."""
     return max(1, beliefs.weights.shape[-1] // 24)
@@ -66,48 +79,31 @@ def grid_size(law: Law, beliefs: Beliefs, fineness: float = 1.0) -> int:
 
 @dataclass(frozen=True)
 class Step:
-    """The probability of each level at each node."""
+    """The probability of each level at each node. Nodes come last: a block has few candidates."""
 
     beliefs: Beliefs
-    outcomes: Tensor  # J x G x 1 x C
-    log_probability: Tensor  # J x G x n x C
-    probability: Tensor  # J x G x n x C
+    outcomes: Tensor  # broadcasts to J x C x G x 1
+    log_probability: Tensor  # J x C x G x n
+    probability: Tensor  # J x C x G x n
     is_drawn: bool = False
 
     @staticmethod
     def of(law: Law, beliefs: Beliefs, fineness: float, seed: int = 0) -> "Step":
+        """The law is `G x n x C`."""
         if isinstance(law, MethodLaw):
             return Step._drawn(law, beliefs, seed)
-        groups, _, rows = law.parameters[0].shape
         like = law.parameters[0]
+        own = _nodes_last(law)
         if (reach := law.reach()) is not None:
-            # Every whole number near zero, and then steps of about one standard deviation.
-            x = arange(min(MAX_LEVELS, int((5 * reach.max().clamp_max(1e6)) ** 0.5) + 9), like)
-            x = x[:, None, None, None]
-            bend = softplus(x - 5, beta=2)
-            y, volume = x + 0.2 * bend**2, 1 + 0.4 * bend * torch.sigmoid(2 * (x - 5))
-            beyond = x >= ((5 * reach.amax(0)).sqrt().floor() + 9)
-            log_probability = (law.log_prob(y) + volume.log()).masked_fill(beyond, LOG_ZERO)
-        elif (spread := law.spread()) is None:
-            levels = law.levels(like.new_ones(1, rows))
-            assert levels is not None
-            y = arange(min(MAX_LEVELS, int(levels.max())), like)[:, None, None, None]
-            log_probability = law.log_prob(y).masked_fill(y >= levels[:, None], LOG_ZERO)
+            y, log_volume = _counts(reach.amax(0))
+        elif own.spread() is not None:
+            y, log_volume = _grid(own, beliefs, fineness)
         else:
-            weights = beliefs.weights if groups > 1 else beliefs.mass[:, None] @ beliefs.weights
-            weights = weights.to(like)
-            centre = weights @ spread[0]
-            scale = (weights @ ((spread[0] - centre).square() + spread[1])).sqrt()
-            size = grid_size(law, beliefs, fineness)
-            spacing = (7.0 if groups > 1 else 8.5) * fineness**0.2 / size
-            x = law.tail * spacing * (arange(size, like) - (size - 1) / 2)[:, None, None, None]
-            t = centre + scale * x.sinh() / law.tail
-            y = law.link(t)
-            log_volume = (scale * spacing * x.cosh()).log() + law.link.log_abs_det_jacobian(t, y)
-            log_probability = law.log_prob(y) + log_volume
-        log_probability = log_probability.nan_to_num(LOWEST, LOWEST, LOWEST).clamp_min(LOWEST)
-        probability = as_bits(log_probability.clone()).exp2_()
-        return Step(beliefs, y.expand(-1, groups, 1, rows), log_probability, probability)
+            levels = law.levels(like.new_ones(1, like.shape[-1]))
+            assert levels is not None
+            y = _positions(min(MAX_LEVELS, int(levels.max())), like)
+            log_volume = LOG_ZERO * (y >= levels[0, :, None, None]).to(y)
+        return Step(beliefs, y, *_floored(own.log_prob(y) + log_volume))
 
     @staticmethod
     def _drawn(law: MethodLaw, beliefs: Beliefs, seed: int) -> "Step":
@@ -122,19 +118,18 @@ class Step:
         # All nodes have the same censoring limits, so each limit is one level.
         y = torch.cat([y[:, :, :2].flatten(1, 2), y[:, 0, 2:]], 1)
         share = torch.cat([share[:, :, :2].flatten(1, 2), share[:, :, 2:].sum(1)], 1)
-        table = law.log_probs(y).permute(2, 0, 1, 3)
-        table = (table - table.detach().amax(2, keepdim=True)).clamp_min(LOWEST)
-        likelihood = as_bits(table.clone()).exp2_()
-        volume = share.transpose(0, 1)[:, :, None] / (say[:, None] @ likelihood[:, :, chosen])
-        outcomes = y.transpose(0, 1)[:, :, None]
-        return Step(beliefs, outcomes, table + safe_log(volume), likelihood * volume, is_drawn=True)
+        table = law.log_probs(y).permute(2, 3, 0, 1).contiguous()
+        table, likelihood = _floored(table - table.detach().amax(-1, keepdim=True))
+        density = (likelihood[..., chosen] * say).sum(-1, keepdim=True)
+        y, volume = y.permute(1, 2, 0)[..., None], share.permute(1, 2, 0)[..., None] / density
+        return Step(beliefs, y, table + safe_log(volume), likelihood * volume, is_drawn=True)
 
     def average(self, table: Tensor, power: int = 1) -> Tensor:
-        """Weigh a `... x G x n x C` table by each region's belief: `... x G x S x C`."""
-        return self.beliefs.weights.to(table) ** power @ table
+        """Weigh a `... x G x n` table by each region's belief: `... x G x S`."""
+        return torch.einsum("gsn,...gn->...gs", self.beliefs.weights.to(table) ** power, table)
 
     def information(self, mass: Tensor) -> Tensor:
-        """`G x S x C` information about theta, given the `J x G x S x C` mass of each level."""
+        """`C x G x S` information about theta, given the `J x C x G x S` mass of each level."""
         within = self.average((self.probability * self.log_probability).sum(0))
         return (within - (mass * safe_log(mass)).sum(0)) / mass.sum(0)
 
@@ -143,19 +138,54 @@ class Step:
 
         A step is not trusted if its outcome would leave a region with few nodes that count.
         """
-        regions = self.beliefs.mass.abs().to(mass).flatten()
-        missed = regions @ (mass.sum(0) - 1).abs().flatten(0, 1)
+        overall = lambda each: each.flatten(1) @ self.beliefs.mass.abs().to(mass).flatten()
+        missed = overall((mass.sum(0) - 1).abs())
         trust = torch.ones_like(missed)
         if not self.is_drawn:
             # Node by node, a grid that is too coarse cannot look right by luck.
-            aliased = self.average((self.probability.sum(0) - 1).abs()).flatten(0, 1)
-            trust = 1 - ramp(regions @ aliased, 0.012, 0.024)
+            aliased = self.average((self.probability.sum(0) - 1).abs())
+            trust = 1 - ramp(overall(aliased), 0.012, 0.024)
         if not self.beliefs.is_exact:
             after = (self.average(self.probability.square(), 2) / mass.clamp_min(1e-15)).sum(0)
-            loss = after - self.beliefs.weights.square().sum(-1, keepdim=True).to(mass)
+            loss = after - self.beliefs.weights.square().sum(-1).to(mass)
             limit = 0.04 if len(self.beliefs.weights) > 1 else 0.015
-            trust = trust * (1 - ramp(regions @ loss.flatten(0, 1), limit, 1.5 * limit))
+            trust = trust * (1 - ramp(overall(loss), limit, 1.5 * limit))
         return missed * (not self.is_drawn), trust
+
+
+def _nodes_last(law: Law) -> Law:
+    """Lay a `G x n x C` law out as `C x G x n`."""
+    moved = law.map(lambda p: p.movedim(-1, 0))
+    return moved.map(lambda p: compact(p).contiguous().expand_as(p))
+
+
+def _positions(size: int, like: Tensor) -> Tensor:
+    return arange(size, like)[:, None, None, None]
+
+
+def _counts(reach: Tensor) -> tuple[Tensor, Tensor]:
+    """Levels and their log volumes: whole numbers near zero, then steps of about one deviation."""
+    needed = (5 * reach.clamp_max(1e6)).sqrt().floor() + 9
+    x = _positions(min(MAX_LEVELS, int(needed.max())), reach)
+    bend = softplus(x - 5, beta=2)
+    volume = 1 + 0.4 * bend * torch.sigmoid(2 * (x - 5))
+    return x + 0.2 * bend**2, volume.log().where(x < needed[:, None, None], LOG_ZERO)
+
+
+def _grid(law: Law, beliefs: Beliefs, fineness: float) -> tuple[Tensor, Tensor]:
+    """The same for a continuous `C x G x n` law: a grid that widens in the tails of each group."""
+    location, variance = law.spread()  # type: ignore[misc]
+    is_shared = len(beliefs.weights) == 1
+    weights = (beliefs.mass[:, None] @ beliefs.weights if is_shared else beliefs.weights)[:, 0]
+    mean = lambda table: (table * weights).sum(-1, keepdim=True)
+    centre = mean(location)
+    scale = mean((location - centre).square() + variance).sqrt()
+    size = grid_size(law, beliefs, fineness)
+    spacing = (8.5 if is_shared else 7.0) * fineness**0.2 / size
+    x = law.tail * spacing * (_positions(size, centre) - (size - 1) / 2)
+    t = centre + scale * x.sinh() / law.tail
+    y = law.link(t)
+    return y, (scale * spacing * x.cosh()).log() + law.link.log_abs_det_jacobian(t, y)
 
 
 def normal_information(law: NormalLaw, beliefs: Beliefs) -> tuple[Tensor, Tensor]:
