@@ -150,6 +150,26 @@ def test_the_gradient_in_a_censoring_limit_counts_the_outcomes_that_it_passes(ha
     assert float(torch.autograd.grad(value, X)[0].sum()) == pytest.approx(expected, rel=0.15)
 
 
+def test_the_gradient_is_steady_for_a_censored_density_with_a_kink():
+    kinked = lambda t, X: Censored(D.Laplace(X @ t["w"], 1.0), upper=0.7)
+    spec, X = ModelSpec(linear(2).prior, kinked), rows(3, 2)
+    scale = torch.ones((), dtype=X.dtype, requires_grad=True)
+    expected = float(acquisition(spec)(1.2 * X) - acquisition(spec)(0.8 * X)) / 0.4
+    for seed in range(4):
+        (slope,) = torch.autograd.grad(acquisition(spec, seed=seed)(scale * X), scale)
+        assert float(slope) == pytest.approx(expected, rel=0.3)
+
+
+def test_a_limit_at_the_edge_of_the_support_changes_nothing():
+    def gain_and_slope(**limits):
+        law = lambda t, X: Censored(D.LogNormal(X @ t["w"], 1.0), upper=2.0, **limits)
+        acqf = acquisition(ModelSpec(linear(1).prior, law), X_pending=column(1.0))
+        value = acqf(X := column(0.5).requires_grad_())
+        return value.item(), torch.autograd.grad(value, X)[0].item()
+
+    assert gain_and_slope(lower=0.0) == pytest.approx(gain_and_slope())
+
+
 def test_a_family_known_by_its_methods_steps_as_the_built_in_one_does():
     class Own(D.Normal):
         pass

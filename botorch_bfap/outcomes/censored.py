@@ -10,8 +10,6 @@ from torch.distributions import Distribution, Exponential, LogNormal, Normal, We
 from botorch_bfap.base.numerics import safe_log
 from botorch_bfap.outcomes.continuous import WeibullLaw
 
-_BOUNDS = ("lower_bound", -torch.inf), ("upper_bound", torch.inf)
-
 
 class Censored(Distribution):
     """An outcome recorded at `lower` or `upper` when it falls beyond that limit.
@@ -71,8 +69,7 @@ class Censored(Distribution):
         """
         if self.support is None or self.support.is_discrete:
             return self.log_prob(value)
-        bounds = (getattr(self.support, name, end) for name, end in _BOUNDS)
-        low, high = (self._clip(value.new_zeros(()) + bound) for bound in bounds)
+        low, high = (self._clip(value.new_zeros(()) + bound) for bound in self._bounds)
         low_step, high_step = ((end - end.detach()).nan_to_num() for end in (low, high))
         width = (high - low).detach().clamp_min(1e-30)
         place = ((value - low) / width).detach().nan_to_num(1.0)
@@ -85,16 +82,25 @@ class Censored(Distribution):
 
         They are stacked with the probability that each stands for.
         """
-        limits, shares, start = [], [], torch.zeros_like(u[:1])
+        (low, high), start = self._bounds, torch.zeros_like(u[:1])
+        limits, shares = [], []
         for limit, finite, side in self._limits(u):
-            share = _log_tail(self.distribution, finite, side).exp() * limit.isfinite()
-            limits.append(finite.expand_as(start))
+            is_live = (limit > low) & (limit < high)
+            share = _log_tail(self.distribution, finite, side).exp() * is_live
+            limits.append((finite, is_live))
             shares.append(share.expand_as(start))
-            start = share.expand_as(start) if side < 0 else start
+            start = shares[-1] if side < 0 else start
         width, margin = (1 - sum(shares, 0 * start)).clamp_min(0), torch.finfo(u.dtype).eps
         y = torch.func.vmap(self.icdf)((start + width * u).clamp(margin, 1 - margin))
+        # A limit that censors nothing may have no density, so another outcome takes its place.
+        ends = [finite.where(is_live, y[:1]) for finite, is_live in limits]
         each = (width / len(u)).expand_as(y)
-        return torch.stack([torch.cat([y, *limits]), torch.cat([each, *shares])])
+        return torch.stack([torch.cat([y, *ends]), torch.cat([each, *shares])])
+
+    @property
+    def _bounds(self) -> tuple[Any, ...]:
+        ends = ("lower_bound", -torch.inf), ("upper_bound", torch.inf)
+        return tuple(getattr(self.support, name, end) for name, end in ends)
 
     def _log_density(self, value: Tensor) -> Tensor:
         law = self.distribution

@@ -27,6 +27,8 @@ from botorch_bfap.partition.batch import Outcomes
 
 #: Regions take turns among this many rules, so that the rules' errors average out.
 RULES = 128
+#: Differences this short suit even a narrow posterior.
+SHORT_REACH = 0.02
 
 
 @dataclass(frozen=True)
@@ -134,6 +136,7 @@ def climb(
     *,
     axes: Tensor | None = None,
     search: bool = False,
+    reach: Tensor | float = SHORT_REACH,
 ) -> Gaussians:
     """Take Newton steps from `P x d` points towards each region's nearest mode.
 
@@ -144,10 +147,11 @@ def climb(
         axes: `P x d x d` columns, some of them zero, along which to move. The returned factor
             is then in their coordinates.
         search: Whether to pick each step's length by trial, as a start far from the mode needs.
+        reach: The span of the first step's differences, in the root's standard deviations.
     """
     (centre, prior, frame), dim = local_prior(outcomes.root, z), z.shape[-1]
     for done in range(steps):
-        slope, curvature = _expand(outcomes, z, frame if done else frame * 0.02)
+        slope, curvature = _expand(outcomes, z, frame if done else frame * reach)
         slope, curvature = slope - prior @ (z - centre)[..., None], curvature + prior
         if axes is not None:
             frozen = eye(dim, z) - axes.mT @ axes

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from botorch_bfap.base.numerics import ramp
 from botorch_bfap.partition import modes, propagation, ridges
-from botorch_bfap.partition.gaussians import Gaussians, climb
+from botorch_bfap.partition.gaussians import SHORT_REACH, Gaussians, climb
 from botorch_bfap.partition.ledger import Ledger
 from botorch_bfap.partition.modes import Rivals
 from botorch_bfap.partition.pooling import Pool
@@ -26,7 +26,9 @@ def sharpen(ledger: Ledger, plain: Pool) -> None:
     if not strength.any():
         return
     rule = ledger.rule(ledger.regions, 1)
-    gaussians, is_curved = climb(plain.outcomes, plain.source, 2), ledger.regions >= 0
+    # A broad posterior allows long differences, which a kink in the likelihood cannot upset.
+    reach = SHORT_REACH + ramp(1 / ledger.coarseness, 3, 30)[:, None, None]
+    gaussians, is_curved = climb(plain.outcomes, plain.source, 2, reach=reach), ledger.regions >= 0
     pool = plain.with_nodes(gaussians, *rule, strength)
     ledger.restart(*pool.weighed)
 
