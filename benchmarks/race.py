@@ -48,7 +48,7 @@ def _best_try(
     tilt = min(TILTS, key=lambda t: rmse(run(X[-BATCHES:], t, pilot), true[-BATCHES:]))
     effort = 1.15 * _effort_for(allowed, partial(run, X[:1], tilt), pilot)
     # A call's fixed cost makes the first guess too low, and no rival is to get less than its due.
-    for _ in range(12):
+    for _ in range(40):
         value, seconds = timed(partial(run, X[:BATCHES], tilt, effort))
         if (seconds := seconds / len(value)) >= allowed:
             break
