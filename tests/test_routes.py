@@ -170,6 +170,22 @@ def test_a_limit_at_the_edge_of_the_support_changes_nothing():
     assert gain_and_slope(lower=0.0) == pytest.approx(gain_and_slope())
 
 
+@pytest.mark.parametrize("family", [D.Laplace, D.Cauchy])
+def test_a_sharp_candidate_after_an_irregular_posterior_keeps_its_gain(family):
+    spec = ModelSpec(linear(1).prior, lambda t, X: family(X @ t["w"], 0.3))
+    pooled = acquisition(spec, X_pending=column(0.6))(column(2.0))
+    assert close(pooled, float(acquisition(spec, budget=8192)(column(0.6, 2.0))))
+
+
+def test_a_censored_part_of_a_joint_outcome_is_scored_in_any_number_of_batches():
+    def likelihood(t, X):
+        effect = t["b"] * X[:, 0]
+        return Censored(D.Exponential(effect.exp()), upper=2.0), D.Bernoulli(logits=effect)
+
+    acqf, X = acquisition(ModelSpec({"b": D.Normal(0.0, 1.0)}, likelihood)), rows(3, 2, 1)
+    assert torch.allclose(acqf(X), torch.cat([acqf(batch) for batch in X]))
+
+
 def test_a_family_known_by_its_methods_steps_as_the_built_in_one_does():
     class Own(D.Normal):
         pass

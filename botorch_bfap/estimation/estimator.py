@@ -15,7 +15,7 @@ from botorch_bfap.estimation.tally import Tally, Term, added, combine
 from botorch_bfap.estimation.whole import Whole
 from botorch_bfap.partition.batch import Batch
 from botorch_bfap.partition.plan import Plan
-from botorch_bfap.partition.step import can_step
+from botorch_bfap.partition.step import can_step, is_drawn
 from botorch_bfap.targets.target import Difference, Lens, Target
 
 T = TypeVar("T")
@@ -101,6 +101,9 @@ class Estimator:
             return self._together(whole, batch, pending, incremental)
         untuned = whole if whole.tolerance is None else replace(whole, tolerance=None)
         pool = self._kept("pool", untuned, pending, partial(Pool.of, like=batch.X))
+        # Drawn levels miss too much of the tails of an irregular belief.
+        if pool.beliefs.is_irregular and is_drawn(self.root.likelihood.traits(batch.X)):
+            return self._together(whole, batch, pending, incremental)
         is_all, base = len(single) == len(batch), None if incremental else pool.base
         step, trust = pool(batch.X[:, 0] if is_all else batch.X[single, 0])
         if trust is None and is_all and not whole.audit:

@@ -69,7 +69,8 @@ class Censored(Distribution):
         """
         if self.support is None or self.support.is_discrete:
             return self.log_prob(value)
-        low, high = (self._clip(value.new_zeros(()) + bound) for bound in self._bounds)
+        ends = zip((self.lower, self.upper), self._bounds)
+        low, high = (value.new_zeros(()) + (bound if own is None else own) for own, bound in ends)
         low_step, high_step = ((end - end.detach()).nan_to_num() for end in (low, high))
         width = (high - low).detach().clamp_min(1e-30)
         place = ((value - low) / width).detach().nan_to_num(1.0)

@@ -1,6 +1,7 @@
 """Several outcomes a row, and distributions known only through their methods."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, Self
 
 import torch
@@ -50,6 +51,9 @@ class JointLaw(Law):
 
     def _join(self, values: list[Tensor]) -> Tensor:
         return torch.cat([part.to_columns(v) for part, v in zip(self.parts, values)], -1)
+
+    def checksum(self) -> Tensor:
+        return reduce(torch.add, (part.checksum() for part in self.parts))
 
     @property
     def mean(self) -> Tensor:

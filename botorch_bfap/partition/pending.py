@@ -41,6 +41,8 @@ class Beliefs:
     is_exact: bool = False
     #: The nodes come in runs of this many that have equal weights over all regions.
     run: int = 1
+    #: Whether the nodes are plain draws from beliefs that are far from Gaussian.
+    is_irregular: bool = False
     standard: Tensor | None = None  # G x n x d: where the beliefs are Gaussian, whitened nodes
 
     @staticmethod
@@ -79,7 +81,8 @@ class Beliefs:
 
         if not distance < packing.slack:
             z = _resampled(stages, shared, max(64, 4 * size), plan.seed)
-            return beliefs(z, torch.full_like(z[..., 0], 1 / z.shape[1]), run=OWN_RUN)
+            weights = torch.full_like(z[..., 0], 1 / z.shape[1])
+            return beliefs(z, weights, run=OWN_RUN, is_irregular=True)
         factor = cholesky(covariance.unflatten(1, (root.dim, -1)))
         e, weights = _standard_nodes(count, size, plan, mass)
         if distance < packing.shapeless:

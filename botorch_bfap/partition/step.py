@@ -65,15 +65,10 @@ def _floored(log_probability: Tensor) -> tuple[Tensor, Tensor]:
     return log_probability, (log_probability * LOG2_E).exp2_()
 
 
-def _stride(beliefs: Beliefs) -> int:
-    """Which nodes draw levels: all of a few, whose moments are exact, or two dozen of many."""
-    return max(1, beliefs.weights.shape[-1] // 24)
-
-
 def grid_size(law: Law, beliefs: Beliefs, fineness: float = 1.0) -> int:
     """A group that serves one narrow region needs fewer points than one that serves the root."""
     if is_drawn(law):
-        return 2 * beliefs.weights.shape[-1] // _stride(beliefs)
+        return 2 * beliefs.weights.shape[-1]
     return round((12 if len(beliefs.weights) > 1 else 40) * (0.6 + law.tail) * fineness)
 
 
@@ -108,19 +103,19 @@ class Step:
     @staticmethod
     def _drawn(law: MethodLaw, beliefs: Beliefs, seed: int) -> "Step":
         """Importance sampling of the outcome, from nodes that each draw at opposite quantiles."""
-        chosen = slice(None, None, _stride(beliefs))
-        say = beliefs.weights[:, 0, chosen] / beliefs.weights[:, :, chosen].sum(-1)
+        say = beliefs.weights[:, 0]
         groups, size = say.shape
         u = uniforms(groups, size + 1, seed + 1, Stream.POOL, say)
         u = (u[:, 1:].argsort(-1) + u[:, :1]) / (2 * size)
-        y, share = law.at(chosen).strata(torch.stack([u, 1 - u], -1))
-        share = share * say[..., None, None]
-        # All nodes have the same censoring limits, so each limit is one level.
-        y = torch.cat([y[:, :, :2].flatten(1, 2), y[:, 0, 2:]], 1)
-        share = torch.cat([share[:, :, :2].flatten(1, 2), share[:, :, 2:].sum(1)], 1)
+        pair = torch.stack([u, 1 - u], -1)
+        (y, limits), (share, tails) = (t.tensor_split([2], 2) for t in law.strata(pair))
+        # A censoring limit is one level, on which all nodes pool their mass.
+        y = torch.cat([y.flatten(1, 2), limits[:, 0]], 1)
+        share, tails = (say[..., None, None] * each for each in (share, tails))
+        share = torch.cat([share.flatten(1, 2), tails.sum(1)], 1)
         table = law.log_probs(y).permute(2, 3, 0, 1).contiguous()
         table, likelihood = _floored(table - table.detach().amax(-1, keepdim=True))
-        density = (likelihood[..., chosen] * say).sum(-1, keepdim=True)
+        density = (likelihood * say).sum(-1, keepdim=True)
         y, volume = y.permute(1, 2, 0)[..., None], share.permute(1, 2, 0)[..., None] / density
         return Step(beliefs, y, table + safe_log(volume), likelihood * volume, is_drawn=True)
 

@@ -84,7 +84,7 @@ class Chart:
 
     def _block(self, name: str, law: D.Distribution, constant: bool, centred: bool) -> "_Block":
         held = (vars(law).get(key) for key in ("loc", "scale", "low", "rate", "concentration"))
-        if any(isinstance(each, Tensor) and not each.is_floating_point() for each in held):
+        if {each.is_floating_point() for each in held if isinstance(each, Tensor)} == {False}:
             raise ValueError(
                 f"prior[{name!r}] was given an integer tensor, and torch has rounded its other "
                 "parameters to match. Pass floats, as in torch.tensor([0.0, 1.0])."
