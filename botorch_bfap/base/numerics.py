@@ -30,7 +30,15 @@ def in_blocks(fn: Callable[[Tensor], Tensor], items: Tensor, cost: int, dim: int
     """Apply `fn` to blocks of `items` along `dim`, and join the results."""
     if (size := block_size(items, cost)) >= items.shape[dim]:
         return fn(items)
-    return torch.cat([fn(block) for block in items.split(size, dim)], dim)
+    first, *rest = items.split(size, dim)
+    if (head := fn(first)).requires_grad:
+        return torch.cat([head, *map(fn, rest)], dim)
+    # Small results kept in a list would pin the freed blocks between them, and the heap would grow.
+    result = head.new_empty(*head.shape[:dim], items.shape[dim], *head.shape[dim + 1 :])
+    result.narrow(dim, 0, size).copy_(head)
+    for start, block in zip(range(size, items.shape[dim], size), rest):
+        result.narrow(dim, start, block.shape[dim]).copy_(fn(block))
+    return result
 
 
 def ramp(x: Tensor, start: float, end: float) -> Tensor:

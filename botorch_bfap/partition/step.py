@@ -27,7 +27,8 @@ from botorch_bfap.outcomes.law import Law
 from botorch_bfap.partition.batch import Batch
 from botorch_bfap.partition.pending import Beliefs
 
-MAX_LEVELS = 128
+#: The levels of a count: the most, and the number that blocks are sized for.
+MAX_LEVELS, USUAL_LEVELS = 128, 32
 
 
 def candidate_law(root: Root, beliefs: Beliefs, X: Tensor) -> tuple[Law, Tensor]:
@@ -69,6 +70,8 @@ def grid_size(law: Law, beliefs: Beliefs, fineness: float = 1.0) -> int:
     """A group that serves one narrow region needs fewer points than one that serves the root."""
     if is_drawn(law):
         return 2 * beliefs.weights.shape[-1]
+    if law.reach() is not None:
+        return USUAL_LEVELS
     return round((12 if len(beliefs.weights) > 1 else 40) * (0.6 + law.tail) * fineness)
 
 
