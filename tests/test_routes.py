@@ -44,6 +44,12 @@ def test_a_mild_batch_calls_the_likelihood_once(evaluations):
     assert len(evaluations) == 1 and evaluations[0] < 1200 * len(X)
 
 
+def test_many_batches_of_counts_go_to_the_likelihood_in_blocks(evaluations):
+    spec = ModelSpec(linear(1).prior, lambda t, X: D.Poisson((X @ t["w"] / 4 - 2).exp()))
+    acquisition(spec)(rows(600, 2, 1))
+    assert max(evaluations) <= 2**20
+
+
 def test_the_value_is_accurate_and_smooth_from_mild_batches_to_sharp_ones():
     X = torch.logspace(-0.7, 0.3, 400, dtype=torch.float64)[:, None, None] * rows(8, 4)
     truth = torch.tensor([linear_gain(batch) for batch in X])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from botorch_bfap.base.numerics import arange, log_weight
+from botorch_bfap.base.numerics import arange, in_blocks, log_weight
 from botorch_bfap.beliefs.root import Nodes, Root
 from botorch_bfap.outcomes.law import Law
 from botorch_bfap.partition.batch import Batch, log_likelihood
@@ -32,15 +32,23 @@ class Listing:
 
 @torch.no_grad()
 def count_outcomes(root: Root, batch: Batch, shared: Nodes, most: int) -> Tensor | None:
-    """How many outcomes each batch has, or None if all clearly have over `most`."""
+    """How many outcomes each batch has, if that is up to `most`. None if all clearly have more."""
     if 2 ** min(64, int(batch.counts.count_nonzero(-1).min())) > most:
         return None
     traits = root.likelihood.traits(batch.X)
     if traits.levels(batch.counts[:1, :1]) is None:
         return None
-    nodes = shared if traits.levels_vary else shared.take(slice(1), shared.weights[:1] + 1)
-    levels = batch.law(root, nodes)[0].levels(batch.counts)
-    return None if levels is None else levels.prod(-1)
+
+    def count(nodes: Nodes, own: Batch) -> Tensor:
+        return own.law(root, nodes)[0].levels(own.counts).prod(-1)  # type: ignore[union-attr]
+
+    # One node gives a lower bound, which rules out most batches.
+    least = count(shared.take(slice(1), shared.weights[:1] + 1), batch)
+    if not traits.levels_vary or least.min() > most:
+        return least
+    everyone = torch.arange(len(batch), device=least.device)
+    cost = len(shared) * batch.X.shape[1]
+    return in_blocks(lambda index: count(shared, batch[index]), everyone, cost)
 
 
 def list_outcomes(law: Law, counts: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
