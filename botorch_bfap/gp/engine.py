@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from botorch_bfap.base.errors import UnresolvedError
+from botorch_bfap.base.numerics import in_blocks
 from botorch_bfap.estimation.tally import Tally
 from botorch_bfap.gp.process import Moments, Process
 from botorch_bfap.partition.batch import Batch
@@ -88,8 +89,13 @@ class ProcessEngine(ABC, Generic[State]):
                 with torch.no_grad():
                     own = pending and pending.clone()
                     self._prepared = own, self._prepare(own)
-            batch = batch.clone()
-            tally = self._tally(batch, self._prepared[1], Request(incremental, audit, tolerance))
+            state, request = self._prepared[1], Request(incremental, audit, tolerance)
+            if audit:
+                tally = self._tally(batch.clone(), state, request)
+            else:
+                block = lambda index: self._tally(batch[index], state, request).value
+                everyone = torch.arange(len(batch), device=batch.X.device)
+                tally = Tally(in_blocks(block, everyone, 64 * batch.X.shape[1]))
         if not tally.value.isfinite().all():
             raise UnresolvedError(
                 "The gain is not finite: the model's covariance is invalid, or its noise is lost "
