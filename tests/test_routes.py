@@ -18,6 +18,7 @@ from botorch_bfap import (
     information_gain,
     qBFAPInformationGain,
 )
+from botorch_bfap.base.numerics import tilt
 from botorch_bfap.outcomes.likelihood import Likelihood
 from tests import known
 from tests.known import acquisition, close, column, linear, linear_gain, logistic, rows
@@ -257,3 +258,13 @@ def test_a_float32_pool_of_counts_agrees_with_float64():
         for dtype in (torch.float32, torch.float64)
     )
     assert torch.allclose(single.double(), double, atol=0.01)
+
+
+def test_many_moments_are_matched_after_the_user_sets_the_threads():
+    terms, before = rows(4, 2048, 200), torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        weights = tilt(torch.full_like(terms[..., 0], 1 / 2048), terms)
+    finally:
+        torch.set_num_threads(before)
+    assert (weights[:, None] @ terms).abs().max() < 1e-3

@@ -154,6 +154,8 @@ def tilt(weights: Tensor, terms: Tensor) -> Tensor:
         weights = log_weights.softmax(-1)
         mean = weights[..., None, :] @ terms
         spread = ((terms - mean) * weights[..., None]).mT @ (terms - mean)
-        step = terms @ torch.linalg.solve(spread + 1e-5 * eye(terms.shape[-1], terms), mean.mT)
+        # Not `solve`: MKL's batched LU fails on large systems after `torch.set_num_threads`.
+        factor = cholesky(spread + 1e-5 * eye(terms.shape[-1], terms))
+        step = terms @ torch.cholesky_solve(mean.mT, factor)
         log_weights = log_weights - step[..., 0].clamp(-1, 1)
     return log_weights.softmax(-1)

@@ -147,7 +147,7 @@ class Whole:
     def _cost(self, batch: Batch) -> int:
         """A quarter of a batch's largest table: large blocks spread the cost of small steps."""
         plan, rows = self.plan, batch.X.shape[1]
-        shared = len(self.root.shared(plan.shared, plan.seed))
+        shared = len(self.root.reference) if self.root.is_finite else plan.shared
         if plan.breadth:
             return (plan.coarse + rows) * shared // 4
         local = plan.local * (plan.dim + self.scorer.width)
