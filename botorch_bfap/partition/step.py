@@ -22,7 +22,7 @@ from botorch_bfap.base.numerics import (
 )
 from botorch_bfap.beliefs.root import Root
 from botorch_bfap.outcomes.compound import MethodLaw
-from botorch_bfap.outcomes.continuous import NormalLaw
+from botorch_bfap.outcomes.continuous import NormalLaw, once_per_value
 from botorch_bfap.outcomes.law import Law
 from botorch_bfap.partition.batch import Batch
 from botorch_bfap.partition.pending import Beliefs
@@ -91,11 +91,11 @@ class Step:
         if isinstance(law, MethodLaw):
             return Step._drawn(law, beliefs, seed)
         like = law.parameters[0]
-        own = _nodes_last(law)
+        own = law.map(lambda p: once_per_value(Tensor.contiguous, p.movedim(-1, 0)))
         if (reach := law.reach()) is not None:
             y, log_volume = _counts(reach.amax(0))
-        elif own.spread() is not None:
-            y, log_volume = _grid(own, beliefs, fineness)
+        elif (spread := own.spread()) is not None:
+            y, log_volume = _grid(own, *spread, beliefs, fineness)
         else:
             levels = law.levels(like.new_ones(1, like.shape[-1]))
             assert levels is not None
@@ -151,12 +151,6 @@ class Step:
         return missed * (not self.is_drawn), trust
 
 
-def _nodes_last(law: Law) -> Law:
-    """Lay a `G x n x C` law out as `C x G x n`."""
-    moved = law.map(lambda p: p.movedim(-1, 0))
-    return moved.map(lambda p: compact(p).contiguous().expand_as(p))
-
-
 def _positions(size: int, like: Tensor) -> Tensor:
     return arange(size, like)[:, None, None, None]
 
@@ -170,9 +164,10 @@ def _counts(reach: Tensor) -> tuple[Tensor, Tensor]:
     return x + 0.2 * bend**2, volume.log().where(x < needed[:, None, None], LOG_ZERO)
 
 
-def _grid(law: Law, beliefs: Beliefs, fineness: float) -> tuple[Tensor, Tensor]:
+def _grid(
+    law: Law, location: Tensor, variance: Tensor, beliefs: Beliefs, fineness: float
+) -> tuple[Tensor, Tensor]:
     """The same for a continuous `C x G x n` law: a grid that widens in the tails of each group."""
-    location, variance = law.spread()  # type: ignore[misc]
     is_shared = len(beliefs.weights) == 1
     weights = (beliefs.mass[:, None] @ beliefs.weights if is_shared else beliefs.weights)[:, 0]
     mean = lambda table: (table * weights).sum(-1, keepdim=True)
